@@ -1,0 +1,32 @@
+"""Reverse-mode automatic differentiation for NumPy, small enough to read."""
+
+from . import nn, ops, optim
+from .core.modes import no_grad
+from .core.op import Op, op
+from .core.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
+from .core.value import Value
+from .ops.activations import log_sigmoid, log_softmax, logsumexp, relu, sigmoid, softmax, softplus
+
+__all__ = [
+    "Op",
+    "Value",
+    "grad",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jvp",
+    "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
+    "nn",
+    "no_grad",
+    "op",
+    "ops",
+    "optim",
+    "relu",
+    "sigmoid",
+    "softmax",
+    "softplus",
+    "value_and_grad",
+    "vjp",
+]

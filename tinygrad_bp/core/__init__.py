@@ -1,0 +1,1 @@
+"""The engine: values, ops, the backward sweep and the function transforms."""

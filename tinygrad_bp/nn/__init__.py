@@ -1,0 +1,31 @@
+"""Layers, costs, training and checkpoints."""
+
+from .costs import (
+    binary_cross_entropy,
+    mse_loss,
+    quadratic_cost,
+    sigmoid_cross_entropy,
+    softmax_cross_entropy,
+)
+from .history import History
+from .labels import accuracy, one_hot
+from .layers import MLP, Linear, Module, Sequential, deltas
+from .training import DivergedError, fit
+
+__all__ = [
+    "MLP",
+    "DivergedError",
+    "History",
+    "Linear",
+    "Module",
+    "Sequential",
+    "accuracy",
+    "binary_cross_entropy",
+    "deltas",
+    "fit",
+    "mse_loss",
+    "one_hot",
+    "quadratic_cost",
+    "sigmoid_cross_entropy",
+    "softmax_cross_entropy",
+]
