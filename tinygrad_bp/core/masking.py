@@ -53,9 +53,8 @@ class MaskedPull:
             x = node._saved[position]
             if position == op.overflows:
                 part = _keep(~(np.isinf(node._out) & (g == 0) & self.finite), part)
-            gradients.append(
-                op.fit(part if op.selects else _keep(mask, part), x, node._out, position)
-            )
+            part = part if op.selects else _keep(mask, part)
+            gradients.append(op.fit(part, x, node._out, position, node._saved))
             self._mark(node._inputs[position], None if mask is None else _any_to(mask, x.shape))
         return gradients
 
@@ -94,7 +93,8 @@ def _through_structure(
         for at, x in enumerate((node._out, *saved), -1)
     )
     reached, undefined = nans(marked, node._out, saved), nans(zeros, node._out, saved)
-    in_general = nans(marked, harmless_out, harmless)
+    defined = all(_surely_all(~mask) for mask in undefined)
+    in_general = reached if defined else nans(marked, harmless_out, harmless)
     masks = {
         at: np.where(*choice)
         for at, *choice in zip(probed, undefined, in_general, reached, strict=True)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from importlib import import_module
 from typing import Any, overload
 
 import numpy as np
 
-from .arrays import NUMBERS, Array, Traced, as_array, read_only, unbroadcast
+from .arrays import NUMBERS, Array, Shape, Traced, as_array, read_only, unbroadcast
 from .modes import current_mode, using
+from .pickling import PickledByName
 from .registry import BUILTIN, NUMPY
 from .tree import tree_map
 from .value import Value, is_tracked, next_index, plain, wrap
@@ -33,7 +31,7 @@ class RuleError(ValueError):
         self.op, self.position = op, position
 
 
-class Op:
+class Op(PickledByName):
     """A differentiable function, made by `op`. Values in give a value out; arrays, an array."""
 
     def __init__(
@@ -56,6 +54,9 @@ class Op:
         self.selects: Callable[[Array, int], Array] | None = None
         self.overflows: int | None = None
         self.masks = False
+        # For an op that reads part of its first input: `adds_into(total, g, *other_inputs,
+        # **params)` adds its gradient to `total` in place, at the cost of that part alone.
+        self.adds_into: Callable[..., None] | None = None
 
     @overload
     def __call__(self, first: Value, /, *inputs: Any, **params: Any) -> Value: ...
@@ -80,7 +81,8 @@ class Op:
         """Run the op on inputs of which some are values, and record it in the graph."""
         mode = current_mode()
         trace = mode.trace
-        arrays, edges, borrowed = [], [], False
+        arrays: list[Array] = []
+        edges, borrowed = [], False
         for item in inputs:
             if isinstance(item, Value):
                 if item._tracked:
@@ -126,7 +128,10 @@ class Op:
     ) -> list[Array]:
         """Turn `g`, the gradient at `out`, into the gradient at each input in `edges`."""
         parts = self.run_rules(g, out, inputs, params, edges)
-        return [self.fit(part, inputs[at], out, at) for at, part in zip(edges, parts, strict=True)]
+        return [
+            self.fit(part, inputs[at], out, at, inputs)
+            for at, part in zip(edges, parts, strict=True)
+        ]
 
     def run_rules(
         self, g: Array, out: Array, inputs: Sequence[Array], params: Params, edges: Sequence[int]
@@ -138,10 +143,14 @@ class Op:
         parts = self._run_rule(0, args, params)
         return [parts[position] for position in edges]
 
-    def fit(self, gradient: Array, x: Array, out: Array, position: int) -> Array:
+    def fit(
+        self, gradient: Array, x: Array, out: Array, position: int, inputs: Sequence[Array] = ()
+    ) -> Array:
         """Give what a rule returned the shape and dtype of its input `x`, or refuse it."""
         if gradient.shape != x.shape:
-            if not (self.broadcasts and self._stretches(x.shape, gradient.shape, out.shape)):
+            if not self.broadcasts or not (
+                (self.builtin and gradient.shape == out.shape) or _stretches(x.shape, gradient.shape, (out, *inputs))
+            ):
                 hint = "" if self.broadcasts else "; if the op broadcasts, declare broadcasts=True"
                 raise self._error(
                     position,
@@ -149,17 +158,6 @@ class Op:
                 )
             gradient = unbroadcast(gradient, x.shape)
         return gradient if gradient.dtype == x.dtype else gradient.astype(x.dtype)
-
-    def _stretches(self, shape: Sequence[int], found: Sequence[int], out: Sequence[int]) -> bool:
-        """Whether broadcasting to `out` can have stretched `shape` into `found`."""
-        if self.builtin and found == out and self.elementwise:
-            return True
-        added = len(found) - len(shape)
-        # An op with core axes, such as matmul, broadcasts only the leading ones.
-        return added >= 0 and all(
-            size == own or (own == 1 and size in out)
-            for size, own in zip(found, (1,) * added + tuple(shape), strict=True)
-        )
 
     def _error(self, position: int, problem: str) -> RuleError:
         return RuleError(
@@ -262,30 +260,13 @@ class Op:
 
     def __repr__(self) -> str:
         try:
-            return f"<op {self.name}{inspect.signature(self.forward).replace(return_annotation=inspect.Signature.empty)}>".replace(
-                ": 'Array'", ""
-            )
-        except ValueError:
+            parameters = inspect.signature(self.forward).parameters.values()
+        except ValueError:  # some compiled functions have no signature
             return f"<op {self.name}>"
-
-    def __deepcopy__(self, memo: Any) -> Op:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if BUILTIN.get(self.name) is self:
-            return _builtin, (self.name,)
-        module, name = _home(self)
-        if "_fields" not in vars(self):
-            # pickle stores this function by its name. cloudpickle, which joblib uses, stores
-            # its contents when a worker could not import them: ops of a script or a notebook.
-            fields = dict(vars(self))
-            self._fields = lambda: fields
-            self._fields.__module__, self._fields.__qualname__ = module, f"{name}._fields"
-        return _find, (module, name), self._fields
-
-    def __setstate__(self, fields: Callable[[], dict[str, Any]]) -> None:
-        if not vars(self):
-            vars(self).update(fields())
+        shown = [item.replace(annotation=item.empty) for item in parameters]
+        if isinstance(self.forward, np.ufunc):
+            shown = shown[: self.forward.nin]
+        return f"<op {self.name}{inspect.Signature(shown)}>"
 
 
 def op(
@@ -368,25 +349,18 @@ def _called_like(numpy: Callable[..., Any], target: Op) -> Callable[..., Any]:
     return call
 
 
-def _home(target: Op) -> tuple[str, str]:
-    """The module and global name of an op."""
-    functions = [f for f in (target.forward, *target.rules) if inspect.isfunction(f)]
-    for module in [function.__module__ for function in functions] + ["__main__"]:
-        for name, item in getattr(sys.modules.get(module), "__dict__", {}).items():
-            if item is target:
-                return module, name
-    return "__main__", f"<locals>.{target.name}"
-
-
-def _find(module: str, name: str) -> Op:
-    with suppress(ImportError):
-        if isinstance(found := getattr(import_module(module), name, None), Op):
-            return found
-    return _new(Op)
-
-
-def _builtin(name: str) -> Op:
-    return BUILTIN[name]
+def _stretches(shape: Shape, found: Shape, others: Sequence[Array]) -> bool:
+    """Whether broadcasting against `others` can have stretched `shape` into `found`."""
+    shapes = [getattr(other, "shape", ()) for other in others]
+    added = len(found) - len(shape)
+    return added >= 0 and all(
+        (axis >= -len(shape) and found[axis] == shape[axis])
+        or (
+            (axis < -len(shape) or shape[axis] == 1)
+            and any(len(other) >= -axis and other[axis] == found[axis] for other in shapes)
+        )
+        for axis in range(-len(found), 0)
+    )
 
 
 _identity = op(lambda g, out, x: g, name="identity")(lambda x: x)

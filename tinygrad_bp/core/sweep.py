@@ -54,13 +54,13 @@ class Sweep:
         self.leaves = [target for target in targets if target in seen]
         # Whether the roots also depend on a tracked value that the caller can differentiate by.
         self.reaches_outside = any(node._op is None or node._index < oldest for node in found)
-        self.edges = wanted = dict.fromkeys(self.leaves, ())
+        wanted: dict[Value, Sequence[int]] = dict.fromkeys(self.leaves, ())
         for node in reversed(found):
             if node not in wanted:
                 edges = [at for at in node._edges if node._inputs[at] in wanted]
                 if edges:
                     wanted[node] = edges
-        self.nodes = [node for node in found if node in wanted]
+        self.nodes, self.edges = [node for node in found if node in wanted], wanted
 
     def run(self, seeds: Mapping[Value, Array], operands: Operands | None = None) -> Gradients:
         """The gradient at every node, given the gradients `seeds` at the roots.
@@ -102,22 +102,27 @@ class Sweep:
 
     def _accumulate(self, seeds: Mapping[Value, Array], pull: Pull | None) -> Gradients:
         gradients, pruned = dict(seeds), self.edges
+        own: Gradients = {}  # arrays that only this sweep holds, and so may add to in place
         for node in self.nodes:
             edges = node._edges if pruned is None else pruned[node]
             if not edges:
                 continue
             g = gradients[node]
             op: Any = node._op
-            # Calling built-in rules from right here is what keeps scalar graphs fast.
-            direct = pull is None and op.builtin and not op.variadic
-            parts = None if direct else iter((pull or _pull)(node, g, edges))
+            if pull is None and op.builtin and not op.variadic:
+                parts = None  # calling the rules from right here keeps scalar graphs fast
+            elif pull is None and op.adds_into is not None:
+                _add_in_place(node, g, gradients, own)
+                continue
+            else:
+                parts = iter((pull or _pull)(node, g, edges))
             for position in edges:
                 if parts is None:
                     out, saved, params = node._out, node._saved, node._params
                     rule = op.rules[position]
                     part = rule(g, out, *saved, **params) if params else rule(g, out, *saved)
                     if not type(part) is type(saved[position]) is _float64:
-                        part = op.fit(part, saved[position], out, position)
+                        part = op.fit(part, saved[position], out, position, saved)
                 else:
                     part = next(parts)
                 parent = node._inputs[position]
@@ -127,6 +132,16 @@ class Sweep:
 
 def _pull(node: Value, g: Array, edges: Sequence[int]) -> Sequence[Array]:
     return node._op.pull(g, node._out, node._saved, node._params, edges)  # type: ignore[union-attr]
+
+
+def _add_in_place(node: Value, g: Array, gradients: Gradients, own: Gradients) -> None:
+    """Pull `g` through an op such as indexing. A new array for each of n reads would be O(n²)."""
+    parent, (x, *others) = node._inputs[0], node._saved
+    total = gradients.get(parent)
+    if total is None or total is not own.get(parent):
+        total = np.zeros(x.shape, x.dtype) if total is None else np.array(total, order="C")
+        gradients[parent] = own[parent] = total
+    node._op.adds_into(total, g, *others, **node._params)  # type: ignore[union-attr, misc]
 
 
 def _observed(pull: Pull, observer: Observer) -> Pull:

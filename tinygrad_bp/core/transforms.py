@@ -69,14 +69,12 @@ class Linearization:
         return Linearization(lambda cotangents: tuple(self.pull(cotangents)), ones)
 
     def finish(self, item: Array) -> Any:
-        """`item` as the caller gets it: a value if it may matter to a gradient, else its own array."""
+        """`item` for the caller: a value if it may matter to a gradient, else a new array."""
         if is_tracked(item):
             return item
-        return (
-            wrap(plain(item))
-            if self.nested or self.given_values
-            else as_array(plain(item), copy=True)
-        )
+        if self.nested or self.given_values:
+            return wrap(as_array(plain(item)))
+        return as_array(plain(item), copy=True)
 
 
 def vjp(f: Function, *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -190,7 +188,7 @@ def _linearize(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) 
 
 def _blocks(call: Linearization, axis: int) -> list[list[Array]]:
     """For each output and input, the gradients of the output's elements stacked along `axis`."""
-    blocks = []
+    blocks: list[list[Array]] = []
     for out in call.outputs:
         rows = []
         for element in range(out.size):

@@ -149,15 +149,15 @@ class Value:
         state = self._state("read grad")
         if state._lent_grad is None:
             if state._grad is not None:
-                if not state._grad.ndim:
-                    return state._grad  # type: ignore[no-any-return]
+                if not state._grad.ndim:  # as a scalar, since a 0-d array could be written to
+                    return as_array(state._grad)  # type: ignore[no-any-return]
                 state._lent_grad = _loan(state, "_grad")
             elif self._tracked:
                 zeros = np.zeros(self.shape, self.dtype)
                 if not zeros.ndim:
                     return zeros[()]
                 state._lent_grad = _loan(wrap(zeros), "_data")
-        return state._lent_grad  # type: ignore[no-any-return]
+        return state._lent_grad  # type: ignore[return-value]
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
@@ -244,6 +244,9 @@ class Value:
 
     def __int__(self) -> int:
         return int(_constant(self, "int(v)", "int(v.item())"))
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._read(), digits)
 
     def __bool__(self) -> bool:
         return bool(self._read())

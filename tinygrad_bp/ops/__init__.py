@@ -3,5 +3,12 @@
 from . import activations, constant, elementwise, indexing, linalg, products, reductions, shapes
 
 __all__ = [
-    "activations", "constant", "elementwise", "indexing", "linalg", "products", "reductions", "shapes",
-]  # fmt: skip
+    "activations",
+    "constant",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "products",
+    "reductions",
+    "shapes",
+]

@@ -29,7 +29,11 @@ def _filled(key: Key, arrays: Sequence[Array]) -> Key:
     return tuple(next(remaining) if isinstance(part, str) else part for part in key)
 
 
-@op(lambda g, out, x, *arrays, key: [scatter(g, *arrays, key=key, shape=x.shape)], variadic=True)
+def _getitem_rule(g: Array, out: Array, x: Array, *arrays: Array, key: Key) -> list[Array]:
+    return [scatter(g, *arrays, key=key, shape=x.shape)]
+
+
+@op(_getitem_rule, variadic=True)
 def getitem(x: Array, *arrays: Array, key: Key) -> Array:
     return x[_filled(key, arrays)]
 
@@ -43,6 +47,21 @@ def scatter(x: Array, *arrays: Array, key: Key, shape: Shape) -> Array:
     else:
         out[_filled(key, arrays)] = x
     return out
+
+
+def _add_at(total: Array, g: Array, *arrays: Array, key: Key) -> None:
+    if not arrays:
+        total[key] += g
+    elif key == (ARRAY,) and arrays[0].dtype != bool and total.ndim > 1 and total.size:
+        # A lookup of whole rows. np.add.at is several times faster on one axis.
+        width = total.size // len(total)
+        places = arrays[0].astype(np.intp).reshape(-1, 1) * width + np.arange(width)
+        np.add.at(total.reshape(-1), places.ravel(), g.ravel())
+    else:
+        np.add.at(total, _filled(key, arrays), g)
+
+
+getitem.adds_into = _add_at
 
 
 def _indices(index: Any) -> Array:
@@ -61,7 +80,8 @@ def _indices(index: Any) -> Array:
 
 @implements(np.ndarray.__getitem__)
 def _getitem(x: Array, index: Any) -> Array:
-    key, arrays = [], []
+    key: list[Any] = []
+    arrays = []
     for part in index if isinstance(index, tuple) else (index,):
         if part is None or part is ... or isinstance(part, int | np.integer):
             key.append(part)

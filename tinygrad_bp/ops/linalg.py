@@ -31,7 +31,6 @@ def _solve(a: Array, b: Array) -> Array:
 
 
 op(lambda g, out, a: -out.mT @ g @ out.mT, numpy=np.linalg.inv)(np.linalg.inv)
-op(lambda g, out, a: g[..., None, None] * cofactors(a), numpy=np.linalg.det)(np.linalg.det)
 
 
 # The derivatives of det are polynomials, so they exist at singular matrices too. Written with
@@ -45,11 +44,25 @@ def _rotated(a: Array) -> tuple[Array, Array, Array, Array]:
     return np.where(finite, sign, np.nan), u, values, vt
 
 
-@op(lambda g, out, a: cofactors_change(a, g))
+def _times_hessian(g: Array, out: Array, a: Array, *_: Array) -> Array:
+    return cofactors_change(a, g)
+
+
+@op(_times_hessian)
 def cofactors(a: Array) -> Array:
     """The gradient of det."""
+    if type(a) is np.ndarray:  # with real numbers at hand, try the inverse: it is much cheaper
+        with np.errstate(all="ignore"):
+            det = np.linalg.det(a)[..., None, None]
+            if (np.isfinite(det) & (abs(det) > np.finfo(det.dtype).tiny)).all():
+                found = det * np.linalg.inv(a).mT
+                if np.isfinite(found).all():
+                    return found
     sign, u, values, vt = _rotated(a)
     return sign * (u * product_of_others(values)[..., None, :]) @ vt
+
+
+op(lambda g, out, a: g[..., None, None] * cofactors(a), numpy=np.linalg.det)(np.linalg.det)
 
 
 def _third_derivative(g: Array, out: Array, a: Array, change: Array) -> Array:
@@ -65,7 +78,7 @@ def _third_derivative(g: Array, out: Array, a: Array, change: Array) -> Array:
     return scatter(minors, rows, columns, key=(..., ARRAY, ARRAY), shape=a.shape)
 
 
-@op(_third_derivative, lambda g, out, a, change: cofactors_change(a, g))
+@op(_third_derivative, _times_hessian)
 def cofactors_change(a: Array, change: Array) -> Array:
     """The Hessian of det, applied to `change`."""
     sign, u, values, vt = _rotated(a)
@@ -76,7 +89,14 @@ def cofactors_change(a: Array, change: Array) -> Array:
     return sign * u @ (eye * diagonal - without_both * turned.mT) @ vt
 
 
-@op(lambda g, out, a: g[..., None, None] * np.linalg.inv(a).mT)
+def _logabsdet_rule(g: Array, out: Array, a: Array) -> Array:
+    # A singular matrix has no slope, but must not make inv refuse the rest of its stack.
+    singular = np.isinf(out)[..., None, None]
+    inverse = np.linalg.inv(np.where(singular, np.eye(a.shape[-1], dtype=a.dtype), a))
+    return g[..., None, None] * np.where(singular, np.nan, inverse.mT)
+
+
+@op(_logabsdet_rule)
 def logabsdet(a: Array) -> Array:
     return np.linalg.slogdet(a)[1]
 

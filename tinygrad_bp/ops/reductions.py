@@ -61,7 +61,7 @@ def product_of_others(x: Array) -> Array:
 
 
 def _prod_rule(g: Array, out: Array, x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
-    axes = axes_of(x.ndim, axis)
+    axes = axes_of(x.ndim, axis) if x.ndim else ()
     kept = x.ndim - len(axes)
     moved = np.moveaxis(x, axes, range(kept, x.ndim))
     others = product_of_others(moved.reshape((*moved.shape[:kept], math.prod(moved.shape[kept:]))))
@@ -191,10 +191,29 @@ def _mean(
     return np.sum(a, axis, keepdims=keepdims, where=where) / _count(a, axis, keepdims, where)
 
 
+@implements(np.average)
+def _average(
+    a: Array, axis: Axes = None, weights: Array = None, returned: bool = False,
+    *, keepdims: bool = False,
+) -> Array:  # fmt: skip
+    refuse("average", returned=returned or None)
+    a = operand(a)
+    if weights is None:
+        return _mean(a, axis, keepdims=keepdims)
+    weights, axes = operand(weights), axes_of(a.ndim, axis)
+    if weights.shape != a.shape:
+        if axis is None or weights.shape != tuple(a.shape[at] for at in axes):
+            raise ValueError(f"weights of shape {weights.shape} do not fit {a.shape} along {axis}")
+        spread = [size if at in axes else 1 for at, size in enumerate(a.shape)]
+        weights = weights.transpose(np.argsort(axes)).reshape(spread)
+    return (a * weights).sum(axes, keepdims=keepdims) / weights.sum(axes, keepdims=keepdims)
+
+
 @implements(np.var)
 def _var(
-    a: Array, axis: Axes = None, dtype: Any = None, out: None = None, ddof: float = 0, keepdims: bool = False,
-    *, where: Any = True, mean: Array = None, correction: float | None = None,
+    a: Array, axis: Axes = None, dtype: Any = None, out: None = None, ddof: float = 0,
+    keepdims: bool = False, *, where: Any = True, mean: Array = None,
+    correction: float | None = None,
 ) -> Array:  # fmt: skip
     refuse("var", out=out)
     a = floating(_cast(a, dtype))

@@ -12,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from ..core.arrays import Array, Shape, as_array
 from ..core.op import op
 from ..core.registry import implements
+from ..core.tree import leaves
 from ..core.value import Value
 from .indexing import along
 
@@ -164,6 +165,28 @@ def _dstack(tup: Sequence[Array]) -> Array:
 @implements(np.column_stack)
 def _column_stack(tup: Sequence[Array]) -> Array:
     return _concatenate([x if x.ndim > 1 else x.reshape(x.size, 1) for x in map(operand, tup)], 1)
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Array:
+    depth, first = 0, arrays
+    while isinstance(first, list):
+        depth, first = depth + 1, first[0]
+    ndim = max(depth, *(operand(part).ndim for part in leaves(arrays)))
+
+    def joined(part: Any, level: int) -> Array:
+        if isinstance(part, list | tuple) != (level > 0) or isinstance(part, tuple):
+            raise ValueError("np.block takes lists that are all nested to the same depth")
+        if level:
+            return _concatenate([joined(item, level - 1) for item in part], -level)
+        x = operand(part)
+        return x.reshape((1,) * (ndim - x.ndim) + x.shape)
+
+    return joined(arrays, depth)
+
+
+if hasattr(np, "unstack"):  # new in NumPy 2.1
+    implements(np.unstack)(lambda x, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
 @implements(np.append)
