@@ -2,7 +2,10 @@
 
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from tinygrad_bp import datasets
 
 os.environ["MPLBACKEND"] = "Agg"  # in the environment, so that subprocesses get it too
 
@@ -15,3 +18,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_downloads():
+    """Leave no mirror to reach, unless a test sets up its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(datasets, "MIRRORS", ("file:///no-downloads-in-tests/",))
+        yield

@@ -1,6 +1,6 @@
 """Reverse-mode automatic differentiation for NumPy, small enough to read."""
 
-from . import nn, ops, optim
+from . import datasets, nn, ops, optim, viz
 from .core.modes import no_grad
 from .core.op import Op, op
 from .core.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
@@ -10,6 +10,7 @@ from .ops.activations import log_sigmoid, log_softmax, logsumexp, relu, sigmoid,
 __all__ = [
     "Op",
     "Value",
+    "datasets",
     "grad",
     "hessian",
     "hvp",
@@ -28,5 +29,6 @@ __all__ = [
     "softmax",
     "softplus",
     "value_and_grad",
+    "viz",
     "vjp",
 ]

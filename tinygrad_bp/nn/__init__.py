@@ -1,5 +1,6 @@
 """Layers, costs, training and checkpoints."""
 
+from .checkpoint import load, save
 from .costs import (
     binary_cross_entropy,
     mse_loss,
@@ -23,9 +24,11 @@ __all__ = [
     "binary_cross_entropy",
     "deltas",
     "fit",
+    "load",
     "mse_loss",
     "one_hot",
     "quadratic_cost",
+    "save",
     "sigmoid_cross_entropy",
     "softmax_cross_entropy",
 ]

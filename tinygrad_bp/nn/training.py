@@ -1,0 +1,5 @@
+class DivergedError(RuntimeError): ...
+
+
+def fit():
+    raise NotImplementedError
