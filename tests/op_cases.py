@@ -50,8 +50,9 @@ KINDS = {
     "invertible": invertible,
     "definite": positive_definite,
     "singular": singular,
-    "distinct": lambda rng, shape: signed(rng, shape, 0.05, 0.2)
-    + np.eye(*shape[-2:]) * (1 + 2 * np.arange(shape[-1])),
+    "distinct": lambda rng, shape: (
+        signed(rng, shape, 0.05, 0.2) + np.eye(*shape[-2:]) * (1 + 2 * np.arange(shape[-1]))
+    ),
 }
 
 
@@ -122,7 +123,12 @@ case("operators", lambda x, y: -abs(x) + (+y) * 2 / x - (3 - y) + 2**x + 1 / y, 
 case("operators", lambda x, y: x % y + 2.2 % y, (3,), (), kind=("large", "divisor"))
 case("where", lambda x, y: np.where(MASK, x, y), (3,), (2, 1))
 case("where", lambda x: np.where(x > 0, x, 0.5), ())
-case("clip", lambda x: np.clip(x, -1, 1) + np.clip(x, None, 1) + x.clip(-1), MATRIX, kind="either side")
+case(
+    "clip",
+    lambda x: np.clip(x, -1, 1) + np.clip(x, None, 1) + x.clip(-1),
+    MATRIX,
+    kind="either side",
+)
 case("clip", lambda x, y: np.clip(x, -abs(y), abs(y)), (3,), (), kind=("either side", "divisor"))
 case("astype", lambda x: np.astype(x * np.ones(1, x.dtype), np.float64), MATRIX)
 case("polyval", np.polyval, (3,), MATRIX)
@@ -158,7 +164,8 @@ AXES = [(), (1,), (-1,), ((0, -1),), ((2, 0),), {"axis": -2, "keepdims": True}, 
 for function in [np.sum, np.mean, np.prod, np.max, np.min, np.var, np.std, np.average]:
     calls(function, CUBE, *AXES)
     calls(function, ())
-    calls(function, (0, 3), (1,))
+    if function is not np.average:  # NumPy's own divides by zero
+        calls(function, (0, 3), (1,))
 for function in [np.sum, np.prod, np.max, np.min]:
     calls(function, (), (0,))
     calls(function, MATRIX, ((),), {"axis": 1, "initial": 0.1, "where": MASK})
@@ -259,7 +266,14 @@ for function in [np.vsplit, np.hsplit, np.dsplit]:
     calls(function, CUBE, ([1],))
 if hasattr(np, "unstack"):
     calls(np.unstack, MATRIX, (), {"axis": -1})
-calls(np.pad, MATRIX, (1,), (0,), ((2, 0),), {"pad_width": [(0, 1), (2, 1)], "constant_values": (1, 2)})
+calls(
+    np.pad,
+    MATRIX,
+    (1,),
+    (0,),
+    ((2, 0),),
+    {"pad_width": [(0, 1), (2, 1)], "constant_values": (1, 2)},
+)
 calls(np.pad, MATRIX, *[((4, 1), mode) for mode in ["edge", "wrap", "reflect", "symmetric"]])
 calls(np.pad, EMPTY, (1,))
 case("methods", lambda x: x.reshape(3, 4).T.swapaxes(0, 1).mT.flatten().copy(), CUBE)
@@ -301,7 +315,9 @@ for shape in [(3, 3), (2, 2, 2), (1, 1), (0, 2, 2)]:
     calls(np.linalg.cholesky, shape, (), {"upper": True}, kind="definite")
 for shapes in [((3, 3), (3,)), ((2, 2, 2), (2,)), ((3, 3), CUBE), ((2, 2, 2), MATRIX)]:
     case("solve", np.linalg.solve, *shapes, kind=("invertible", "any"))
-calls(np.linalg.norm, CUBE, (), {"axis": -1}, {"axis": (2, 0), "keepdims": True}, {"keepdims": True})
+calls(
+    np.linalg.norm, CUBE, (), {"axis": -1}, {"axis": (2, 0), "keepdims": True}, {"keepdims": True}
+)
 calls(np.linalg.norm, ())
 calls(np.linalg.norm, EMPTY, (), (np.inf, 1))
 calls(np.linalg.norm, MATRIX, *[(p, 1) for p in [0, 1, 2, 3, 0.5, -1, np.inf, -np.inf]])

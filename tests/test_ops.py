@@ -208,19 +208,21 @@ def test_activations_are_exact_and_quiet_at_extremes(op, values, slopes, dtype):
     assert np.isfinite(hessian(lambda x: op(x).sum())(x.data)).all()
 
 
-@pytest.mark.parametrize("read", [lambda x, i: x[i], lambda x, i: x[i : i + 1], lambda x, i: x[[i]]])
+@pytest.mark.parametrize(
+    "read", [lambda x, i: x[i], lambda x, i: x[i : i + 1], lambda x, i: x[[i]]]
+)
 def test_reading_elements_one_at_a_time_makes_one_gradient_array(read, monkeypatch):
     x = Value(np.arange(500.0))
     total = sum(read(x, i) ** 2 for i in range(500))
     large = []
-    for name in ["zeros", "array"]:
+    for maker in [np.zeros, np.array]:
 
-        def counted(*args, make=getattr(np, name), **kwargs):
+        def counted(*args, make=maker, **kwargs):
             made = make(*args, **kwargs)
             large.extend([made] if made.size >= 500 else [])
             return made
 
-        monkeypatch.setattr(np, name, counted)
+        monkeypatch.setattr(np, maker.__name__, counted)
     total.backward()
     assert len(large) == 1
     np.testing.assert_array_equal(x.grad, 2 * x.data)

@@ -149,7 +149,8 @@ class Op(PickledByName):
         """Give what a rule returned the shape and dtype of its input `x`, or refuse it."""
         if gradient.shape != x.shape:
             if not self.broadcasts or not (
-                (self.builtin and gradient.shape == out.shape) or _stretches(x.shape, gradient.shape, (out, *inputs))
+                (self.builtin and gradient.shape == out.shape)
+                or _stretches(x.shape, gradient.shape, (out, *inputs))
             ):
                 hint = "" if self.broadcasts else "; if the op broadcasts, declare broadcasts=True"
                 raise self._error(
