@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from backends import all_backends
 
 from tinygrad_bp import Value, nn, optim
 
+VERSION_1 = Path(__file__).parent / "fixtures/checkpoint_v1.npz"  # never to be written again
 X = np.random.default_rng(0).standard_normal((10, 2))
 Y = (X[:, :1] > 0).astype(float)
 
@@ -33,7 +35,8 @@ def trained(make=optim.Adam, sizes=(2, 3, 1), rng=0, **options):
 
 def snapshot(net, optimizer):
     state = [{name: value.tolist() for name, value in each.items()} for each in optimizer.state]
-    settings = [getattr(optimizer, x, None) for x in ("lr", "betas", "momentum", "weight_decay")]
+    names = ("lr", "betas", "eps", "momentum", "weight_decay")
+    settings = [getattr(optimizer, name, None) for name in names]
     return [param.tolist() for param in net.parameters()], state, settings
 
 
@@ -52,7 +55,7 @@ def rewrite(path, changes):
     np.savez(path, **{key: array for key, array in arrays.items() if array is not None})
 
 
-@pytest.mark.parametrize("backend", ["eager", "auto"])
+@all_backends
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(
     ("kind", "settings", "other"),
@@ -82,21 +85,31 @@ def test_momentum_that_was_turned_off_loads(path):
     net, optimizer = trained(partial(optim.SGD, lr=0.1, momentum=0.9))
     optimizer.momentum = 0
     nn.save(path, net, optimizer)
-    other = trained(partial(optim.SGD, lr=1.0), rng=1)
+    other = trained(partial(optim.SGD, lr=1.0, momentum=0.5), rng=1)
     nn.load(path, *other)
     assert snapshot(*other) == snapshot(net, optimizer)
 
 
 def test_the_version_1_file_opens():
     net, optimizer = trained(sizes=(2, 1))
-    nn.load(Path(__file__).parent / "fixtures/checkpoint_v1.npz", net, optimizer)
+    nn.load(VERSION_1, net, optimizer)
     params, state, settings = snapshot(net, optimizer)
     assert params == [[[1.0], [-2.0]], [0.5]]
     assert state == [
         {"mean": [[0.25], [0.5]], "square": [[4.0], [9.0]], "steps": 3.0},
         {"mean": [-0.75], "square": [16.0], "steps": 3.0},
     ]
-    assert settings == [0.125, (0.5, 0.75), None, 0.0625]
+    assert settings == [0.125, (0.5, 0.75), 2**-10, None, 0.0625]
+
+
+def test_what_is_saved_today_is_version_1(path):
+    net, optimizer = trained(sizes=(2, 1))
+    nn.load(VERSION_1, net, optimizer)
+    nn.save(path, net, optimizer)
+    with np.load(path) as today, np.load(VERSION_1) as then:
+        assert set(today) == set(then)
+        for key in then:
+            np.testing.assert_array_equal(today[key], then[key], strict=True)
 
 
 def test_a_model_loads_alone_in_its_own_dtype_from_exactly_the_path_given(tmp_path):
@@ -133,6 +146,7 @@ def test_scalars_frozen_integers_and_odd_names(path):
         ({"optimizer/kind": None}, "without an optimizer"),
         ({"optimizer/kind": "SGD"}, "SGD, not Adam"),
         ({"optimizer/settings/lr": -1.0}, "lr must be"),
+        ({"optimizer/settings/betas": [0.5, 3.0]}, "beta2 must be"),
         ({"optimizer/settings/eps": np.nan}, "eps is NaN"),
         ({"optimizer/state/layers.1.bias/steps": None}, "lacks layers.1.bias/steps"),
         ({"optimizer/state/layers.1.bias/mean": np.zeros(2)}, "mean has shape"),
@@ -219,5 +233,7 @@ def test_bad_arguments(path):
         nn.save(path, nn.MLP([2, 1]), optimizer)
     with pytest.raises(FileNotFoundError, match="no folder"):
         nn.save(path / "model.npz", net)
+    with pytest.raises(ValueError, match="a folder"):
+        nn.save(path.parent, net)
     with pytest.raises(FileNotFoundError):
         nn.load(path, net)

@@ -42,7 +42,9 @@ def save(path: str | os.PathLike[str], model: Module, optimizer: Optimizer | Non
     target = os.path.realpath(path)  # a link keeps pointing at the checkpoint
     if not os.path.isdir(folder := os.path.dirname(target)):
         raise FileNotFoundError(f"cannot save {os.fspath(path)}: there is no folder {folder}")
-    draft = f"{target}.{os.urandom(4).hex()}.tmp"
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise ValueError(f"cannot save {os.fspath(path)}: it is a folder or a device, not a file")
+    draft = os.path.join(folder, f".checkpoint-{os.urandom(4).hex()}.tmp")
     try:
         with open(draft, "xb") as file:
             if os.path.isfile(target):
@@ -78,11 +80,11 @@ def load(path: str | os.PathLike[str], model: Module, optimizer: Optimizer | Non
             trial = copy.copy(optimizer)
             trial._lr = copy.copy(optimizer._lr)
             trial.state = [dict(state) for state in optimizer.state]
-            _configure(trial, settings, keys)
+            _configure(trial, settings)
             _match(keys, _values(model, trial), _STATE, "the optimizer")
         arrays = {key: _read_like(archive, key, v) for key, v in _values(model, trial).items()}
     if optimizer is not None:
-        _configure(optimizer, settings, keys)
+        _configure(optimizer, settings)
     commit((value, arrays[key]) for key, value in _values(model, optimizer).items())
 
 
@@ -136,16 +138,9 @@ def _read_settings(archive: ZipFile, keys: set[str], optimizer: Optimizer) -> di
     return settings
 
 
-def _configure(optimizer: Optimizer, settings: Mapping[str, Any], keys: set[str]) -> None:
+def _configure(optimizer: Optimizer, settings: Mapping[str, Any]) -> None:
     for name, setting in settings.items():
         setattr(optimizer, name, setting)
-    # SGD keeps a velocity from the time that it first has momentum, whatever it has now.
-    if "momentum" in settings and not settings["momentum"]:
-        if any(key.startswith(_STATE) and key.endswith("/velocity") for key in keys):
-            optimizer._remember("velocity")
-        else:
-            for state in optimizer.state:
-                state.pop("velocity", None)
 
 
 def _match(keys: set[str], wanted: Mapping[str, Any], prefix: str, owner: str) -> None:
