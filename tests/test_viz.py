@@ -80,6 +80,19 @@ def test_a_large_graph_is_cut_with_a_note(build):
 
 
 @needs_dot
+def test_a_weight_shared_along_a_chain_does_not_stall_graphviz():
+    state = weight = Value(1.0, name="weight")
+    for _ in range(300):
+        state = state * weight
+    graph = viz.draw(state)
+    assert "nslimit" in graph.source and "weight" in rendered_lines(graph)
+
+
+def test_an_index_reads_as_it_was_written():
+    assert "(1:, ::2, 0)" in viz.draw(Value(np.ones((2, 2, 2)))[1:, ::2, 0]).source
+
+
+@needs_dot
 def test_saves_pictures_and_shows_in_a_notebook(tmp_path):
     for name, start in (("g.png", b"\x89PNG"), ("g.svg", b"<?xml"), ("g.pdf", b"%PDF")):
         graph = viz.draw(Value(1.0) * 2, tmp_path / name)
@@ -94,6 +107,10 @@ def test_without_the_program_dot_saves_and_the_rest_say_how_to_install_it(tmp_pa
     with pytest.raises(RuntimeError, match="apt install graphviz"):
         viz.draw(Value(1.0), tmp_path / "g.svg")
     assert not (tmp_path / "g.svg").exists()
+    graph = viz.draw(Value(1.0))
+    for show in (graph._repr_mimebundle_, lambda: graph.render(tmp_path / "g", format="png")):
+        with pytest.raises(graphviz.ExecutableNotFound, match="apt install graphviz"):
+            show()
 
 
 def test_bad_arguments(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import reprlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +11,12 @@ import numpy as np
 
 from ..core.arrays import Array
 from ..core.value import Value
-from ..extras import import_extra
 
 if TYPE_CHECKING:
     from graphviz import Digraph
 
-_MAX_LINE = 60
 _MAX_ELEMENTS = 4
+_MAX_NEAT_EDGES = 50  # beyond this, Graphviz can take minutes over its best layout
 _COLOURS = {"leaf": "#dbeafe", "result": "#ffffff", "constant": "#eeeeee", "op": "#fef3c7"}
 
 
@@ -33,17 +33,17 @@ def draw(
         raise TypeError(f"draw takes a Value, not a {type(value).__name__}")
     if max_nodes < 1:
         raise ValueError(f"max_nodes must be at least 1, got {max_nodes}")
-    graphviz = import_extra("graphviz", "plot")
+    from .picture import Picture  # imports graphviz
+
     font = {"fontname": "Helvetica", "fontsize": "11"}
-    graph = graphviz.Digraph(
+    graph = Picture(
         graph_attr={"rankdir": "LR", "ranksep": "0.25", **font},
         node_attr={"shape": "box", "style": "filled", **font},
         edge_attr={"arrowsize": "0.7", **font},
     )
 
     def add(name: str, lines: Sequence[str], kind: str, **style: str) -> None:
-        label = graphviz.nohtml("\\n".join(graphviz.escape(_as_text(line)) for line in lines))
-        graph.node(name, label, fillcolor=_COLOURS[kind], **style)
+        graph.text_node(name, lines, fillcolor=_COLOURS[kind], **style)
 
     add("v0", *_describe(value, value._read()))
     names, pending, edges_left, cut = {value: "v0"}, [value], 2 * max_nodes, False
@@ -66,16 +66,18 @@ def draw(
             edges_left -= 1
             ordered = len(node._inputs) > 1 and node._op.name not in ("add", "multiply")
             graph.edge(name, op_name, str(position) if ordered else None)
-        params = [f"{key}={setting!r}" for key, setting in node._params.items()]
+        params = [f"{key}={_setting(setting)}" for key, setting in node._params.items()]
         style = "filled" if whole else "filled,dashed"
         add(op_name, [node._op.name, *params[:3]], "op", shape="ellipse", style=style)
         graph.edge(op_name, names[node])
         cut = cut or not whole
+    if 2 * max_nodes - edges_left > _MAX_NEAT_EDGES:
+        graph.attr(nslimit="2", splines="line")
     if cut:
         note = f"Cut to {nodes} values (max_nodes={max_nodes}). Dashed ops have more inputs."
         graph.attr(label=note)
     if path is not None:
-        _save(graphviz, graph, os.fspath(path))
+        graph.save_as(os.fspath(path))
     return graph
 
 
@@ -91,30 +93,19 @@ def _describe(item: Any, seen: Array) -> tuple[list[str], str]:
     return lines, "leaf" if item._op is None else "result"
 
 
+def _setting(setting: Any) -> str:
+    """An op's parameter in brief, with slices as they are written in an index."""
+    if isinstance(setting, slice):
+        ends = (setting.start, setting.stop, setting.step)
+        return ":".join("" if end is None else str(end) for end in ends).removesuffix(":")
+    if isinstance(setting, tuple) and len(setting) <= 8:
+        return f"({', '.join(map(_setting, setting))})"
+    return reprlib.repr(setting)
+
+
 def _numbers(numbers: Array) -> str:
     array = np.asarray(numbers)
     shown = [f"{number:.4g}" for number in array.flat[:_MAX_ELEMENTS].tolist()]
     if array.size > _MAX_ELEMENTS:
         shown[-1] = "..."
     return f"[{', '.join(shown)}]" if array.ndim else shown[0]
-
-
-def _as_text(line: str) -> str:
-    """One short line, with no control characters and nothing that Graphviz reads as an entity."""
-    line = line if len(line) <= _MAX_LINE else line[: _MAX_LINE - 3] + "..."
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in line).replace("&", "&amp;")
-
-
-def _save(graphviz: Any, graph: Digraph, path: str) -> None:
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix not in (".svg", ".png", ".pdf", ".dot", ".gv"):
-        raise ValueError(f"cannot tell the format of {path}: end it in .svg, .png, .pdf or .dot")
-    try:
-        content = graph.source.encode() if suffix in (".dot", ".gv") else graph.pipe(suffix[1:])
-    except graphviz.ExecutableNotFound as error:
-        raise RuntimeError(
-            f"saving {suffix} needs the Graphviz program: run `apt install graphviz`, `brew "
-            "install graphviz` or `winget install graphviz`. Saving .dot works without it."
-        ) from error
-    with open(path, "wb") as file:
-        file.write(content)
