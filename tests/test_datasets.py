@@ -1,6 +1,5 @@
 import gzip
 import hashlib
-import os
 import socket
 import struct
 import threading
@@ -14,7 +13,6 @@ import pytest
 from idx_files import NAMES, idx_bytes, write_digits
 
 from tinygrad_bp import datasets
-
 
 GOOD = idx_bytes(np.arange(200, dtype=np.uint8).reshape(10, 20))
 HUGE_CLAIM = bytes([0, 0, 8, 3]) + struct.pack(">3I", 2**31, 2**31, 28) + bytes(100)
@@ -65,8 +63,9 @@ DAMAGED = {
     "bad stream": (gzip.compress(GOOD)[:10] + b"\xff" * 50, "decompressing"),
     "web page": (b"\n<!DOCTYPE html><title>403</title>", "HTML"),
     "foreign": (b"PK\x03\x04 and so on", "not an IDX file"),
-    "huge claim": (HUGE_CLAIM, "truncated"),
-    "huge zipped claim": (gzip.compress(HUGE_CLAIM), "truncated"),
+    "huge claim": (HUGE_CLAIM, "claims"),
+    "huge zipped claim": (gzip.compress(HUGE_CLAIM + bytes(20_000_000)), "claims"),
+    "zipped but cut body": (gzip.compress(GOOD[:-1]), "truncated"),
 }
 
 
@@ -168,9 +167,8 @@ def test_offline_says_which_files_to_put_where_and_that_works(mirror, monkeypatc
         assert_holds(datasets.mnist(), mirror.arrays)
 
 
-@pytest.mark.skipif("TINYGRAD_BP_DATA" not in os.environ, reason="TINYGRAD_BP_DATA is not set")
-def test_the_real_files_match_the_pinned_checksums():
-    folder = Path(os.environ["TINYGRAD_BP_DATA"], "mnist")
+def test_the_real_files_match_the_pinned_checksums(real_data):
+    folder = Path(real_data, "mnist")
     for name, digest in datasets.SHA256.items():
         assert hashlib.sha256((folder / f"{name}.gz").read_bytes()).hexdigest() == digest
     x, labels, x_test, labels_test = datasets.mnist(folder)

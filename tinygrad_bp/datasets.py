@@ -33,6 +33,7 @@ SHA256 = {
 _SUBFOLDERS = ("", "raw", "MNIST/raw", "FashionMNIST/raw")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _CHUNK_BYTES = 1 << 20
+_BEST_GZIP_RATIO = 1032
 
 
 def mnist(
@@ -57,20 +58,24 @@ def read_idx(path: str | os.PathLike[str]) -> NDArray[Any]:
     with open(path, "rb") as file:
         # By content, since browsers unzip a download and leave its name as it was.
         zipped = file.peek(2).startswith(b"\x1f\x8b")
+        room = os.path.getsize(path) * (_BEST_GZIP_RATIO if zipped else 1)
         try:
-            return _parse_idx(gzip.GzipFile(fileobj=file) if zipped else file)
+            return _parse_idx(gzip.GzipFile(fileobj=file) if zipped else file, room)
         except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise ValueError(f"cannot read {os.fspath(path)}: {error}") from error
 
 
-def _parse_idx(file: BufferedIOBase) -> NDArray[Any]:
+def _parse_idx(file: BufferedIOBase, room: int) -> NDArray[Any]:
     magic = _read_exactly(file, 4)
     if magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
         is_page = (magic + file.read(64)).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<")
         raise ValueError("it is an HTML or XML page, not data" if is_page else "not an IDX file")
     dtype, ndim = np.dtype(_IDX_TYPES[magic[2]]), magic[3]
     shape = struct.unpack(f">{ndim}I", _read_exactly(file, 4 * ndim))
-    body = _read_exactly(file, math.prod(shape) * dtype.itemsize)
+    size = math.prod(shape) * dtype.itemsize
+    if size > room:
+        raise ValueError(f"it is truncated, or its header claims too much: shape {shape}")
+    body = _read_exactly(file, size)
     if file.read(1):  # reading to the end also makes gzip verify its checksum
         raise ValueError(f"it holds more than the shape {shape} in its header")
     return np.frombuffer(body, dtype).astype(dtype.newbyteorder("="), copy=False).reshape(shape)
