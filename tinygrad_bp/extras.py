@@ -11,7 +11,8 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise ImportError(
-            f"this needs {module.partition('.')[0]}: in a clone of tinygrad_bp, "
-            f'run pip install ".[{extra}]"'
+            f'this needs {package}, from the {extra} extra: run `pip install ".[{extra}]"` in a '
+            f"clone of tinygrad_bp, or `pip install {package}` anywhere"
         ) from error
