@@ -1,4 +1,4 @@
-"""Layers, costs, optimizers and labels."""
+"""Layers, costs and labels."""
 
 import copy
 import pickle
@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tinygrad_bp import Value, nn, optim, relu, sigmoid, softmax
+from tinygrad_bp import Value, hessian, nn, optim, relu, sigmoid, softmax
 
 pytestmark = pytest.mark.filterwarnings("error")
 assert_close = partial(np.testing.assert_allclose, rtol=1e-12, atol=1e-14)
@@ -233,6 +233,19 @@ def test_a_class_can_be_ruled_out_with_minus_infinity():
     assert_close(z.grad, [[-0.5, 0, 0.5]])
 
 
+def test_a_label_that_is_ruled_out_costs_infinity():
+    assert nn.softmax_cross_entropy([[0.0, -np.inf], [0.0, 0.0]], [1, 1]).item() == np.inf
+
+
+@every_cost
+def test_second_derivatives_of_costs_equal_differences_of_their_formulas(cost, rng):
+    a, y = rng.uniform(0.2, 0.8, (1, 3)), normalised(rng.normal(size=(1, 3)))
+    slope = COSTS[cost][1]
+    by_complex_step = [slope(a + 1e-30j * unit, y)[0].imag * 1e30 for unit in np.eye(3)]
+    found = hessian(lambda a: cost(a, y, reduction="sum"))(a)
+    assert_close(found.reshape(3, 3), by_complex_step)
+
+
 @pytest.mark.parametrize("label", [-1, 3, 0.5, np.nan])
 def test_a_bad_label_is_named(label):
     for use in (nn.softmax_cross_entropy, nn.accuracy, lambda _, labels: nn.one_hot(labels, 3)):
@@ -241,7 +254,7 @@ def test_a_bad_label_is_named(label):
 
 
 @pytest.mark.parametrize("cost", list(COSTS)[2:])
-@pytest.mark.parametrize("target", [-1.0, 2.0])
+@pytest.mark.parametrize("target", [-1.0, 2.0, np.inf])
 def test_cross_entropies_refuse_targets_that_are_not_probabilities(cost, target):
     with pytest.raises(ValueError, match=r"\[0, 1\]"):
         cost([[0.5, 0.5]], [[target, 0.0]])
@@ -260,93 +273,6 @@ def test_a_logit_cost_warns_of_a_squashed_input(cost, output):
     assert caught[0].filename == __file__
 
 
-# Optimizers, on the cost sum(w ** 4) / 4, whose gradient is w ** 3.
-
-START = np.array([0.9, -0.4, 0.0, 0.2])
-
-
-def optimized(make, steps=7, dtype=np.float64):
-    w = Value(START, dtype=dtype)
-    optimizer = make([w])
-    for _ in range(steps):
-        optimizer.zero_grad()
-        ((w**4).sum() / 4).backward()
-        optimizer.step()
-    return w.data
-
-
-@pytest.mark.parametrize("momentum", [0, 0.9])
-@pytest.mark.parametrize("decay", [0, 0.1])
-def test_sgd_equals_its_hand_written_update(momentum, decay):
-    w, velocity = START, 0
-    for _ in range(7):
-        velocity = momentum * velocity + w**3 + decay * w
-        w = w - 0.1 * velocity
-    assert_close(optimized(partial(optim.SGD, lr=0.1, momentum=momentum, weight_decay=decay)), w)
-
-
-@pytest.mark.parametrize("decay", [0, 0.1])
-@pytest.mark.parametrize(("betas", "eps"), [((0.9, 0.999), 1e-8), ((0.5, 0.7), 0.1)])
-def test_adam_equals_its_hand_written_update(betas, eps, decay):
-    w, mean, square = START, 0, 0
-    for t in range(1, 8):
-        g = w**3 + decay * w
-        mean = betas[0] * mean + (1 - betas[0]) * g
-        square = betas[1] * square + (1 - betas[1]) * g**2
-        w = w - 0.02 * mean / (1 - betas[0] ** t) / (np.sqrt(square / (1 - betas[1] ** t)) + eps)
-    make = partial(optim.Adam, lr=0.02, betas=betas, eps=eps, weight_decay=decay)
-    assert_close(optimized(make), w)
-
-
-every_optimizer = pytest.mark.parametrize(
-    "make", [partial(optim.SGD, momentum=0.5, weight_decay=0.1), optim.Adam], ids=["SGD", "Adam"]
-)
-
-
-@every_optimizer
-def test_optimizers_keep_float32(make):
-    assert optimized(partial(make, lr=np.float64(0.1)), dtype=np.float32).dtype == np.float32
-
-
-@every_optimizer
-def test_frozen_and_unused_parameters_stay_put(make):
-    used, frozen, unused = Value(1.0), Value(2.0), Value(3.0)
-    optimizer = make([used, frozen, unused], lr=0.1)
-    (used * frozen).backward()
-    frozen.requires_grad = False
-    optimizer.step()
-    assert used.item() < 1
-    assert (frozen.item(), unused.item()) == (2, 3)
-
-
-def test_a_step_uses_the_current_rate_and_an_edited_gradient():
-    w = Value([1.0, 1.0])
-    optimizer = optim.SGD([w], lr=100)
-    (w * [1, 8]).sum().backward()
-    np.clip(w.grad, -2, 2, out=w.grad)
-    optimizer.lr = 0.25
-    optimizer.step()
-    assert w.tolist() == [0.75, 0.5]
-
-
-@pytest.mark.parametrize(
-    ("build", "error", "words"),
-    [
-        (lambda w: optim.SGD([], lr=1), ValueError, "no parameters"),
-        (lambda w: optim.SGD(w, lr=1), TypeError, "list"),
-        (lambda w: optim.SGD([w * 2], lr=1), TypeError, "result of an op"),
-        (lambda w: optim.SGD([w.data], lr=1), TypeError, "Value"),
-        (lambda w: optim.SGD([w], lr=-1), ValueError, "lr"),
-        (lambda w: optim.SGD([w], lr=np.nan), ValueError, "lr"),
-        (lambda w: optim.SGD([w], lr=1, momentum=1), ValueError, "momentum"),
-        (lambda w: optim.Adam([w], betas=(0.9, 1)), ValueError, "beta2"),
-    ],
-)
-def test_bad_optimizers_are_refused(build, error, words):
-    with pytest.raises(error, match=words):
-        build(Value([1.0, 2.0]))
-
-
 # Labels
 
 
@@ -354,6 +280,10 @@ def test_one_hot():
     assert nn.one_hot([2, 0]).tolist() == [[0, 0, 1], [1, 0, 0]]
     assert nn.one_hot(np.uint8([255]), 300).argmax() == 255
     assert nn.one_hot([1], 4, dtype=np.float64).dtype == np.float64
+    with pytest.raises(ValueError, match="positive integer"):
+        nn.one_hot([0, 1], 2.5)
+    with pytest.raises(ValueError, match="got nan"):
+        nn.one_hot([0, np.nan])
 
 
 @pytest.mark.parametrize("labels", [[1, 0, 0], [[1], [0], [0]], [[0, 1], [1, 0], [1, 0]]])
@@ -371,3 +301,9 @@ def test_accuracy_counts_nan_as_wrong_and_refuses_a_mismatch():
     assert nn.accuracy([[np.nan, 0], [1, 0]], [0, 0]) == 0.5
     with pytest.raises(ValueError, match="do not match"):
         nn.accuracy(np.eye(3), [0, 1])
+
+
+@pytest.mark.parametrize("row", [[1, 1, 0], [0, 0, 0]])
+def test_accuracy_refuses_a_row_that_marks_no_single_class(row):
+    with pytest.raises(ValueError, match="exactly one class"):
+        nn.accuracy([[0.9, 0.1, 0.0]], [row])

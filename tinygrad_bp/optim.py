@@ -28,7 +28,7 @@ class Optimizer:
         self.params = list(dict.fromkeys(self.params))
         if not self.params:
             raise ValueError("the optimizer got no parameters")
-        self.weight_decay = _within("weight_decay", weight_decay)
+        self.weight_decay = weight_decay
         self.state: list[dict[str, Value]] = [{} for _ in self.params]
         self._lr = wrap(0.0)  # a Python float, which leaves float32 as it is
         self.lr = lr
@@ -41,6 +41,15 @@ class Optimizer:
     @lr.setter
     def lr(self, lr: float) -> None:
         self._lr._write(lr.item() if isinstance(lr, Traced) else _within("lr", lr))  # type: ignore[attr-defined]
+
+    @property
+    def weight_decay(self) -> float:
+        """The multiple of each parameter that is added to its gradient."""
+        return self._weight_decay
+
+    @weight_decay.setter
+    def weight_decay(self, weight_decay: float) -> None:
+        self._weight_decay = _within("weight_decay", weight_decay)
 
     def zero_grad(self) -> None:
         """Forget the gradients of the parameters."""
@@ -55,9 +64,9 @@ class Optimizer:
             if gradient is None:
                 continue
             weights = param._read()
-            if self.weight_decay:
-                gradient = gradient + float(self.weight_decay) * weights
-            memory = {name: value._read() for name, value in state.items()}
+            if self._weight_decay:
+                gradient = gradient + self._weight_decay * weights
+            memory = {name: value._read() for name, value in state.items()} if state else {}
             changes.append((param, weights - self.update(gradient, memory, lr)))
             if state:
                 changes += [(value, memory[name]) for name, value in state.items()]
@@ -87,7 +96,7 @@ class SGD(Optimizer):
 
     @property
     def momentum(self) -> float:
-        """The share of the last step that carries over into the next."""
+        """The share of the last step that carries over into the next. Zero forgets it."""
         return self._momentum
 
     @momentum.setter
@@ -95,6 +104,9 @@ class SGD(Optimizer):
         self._momentum = _within("momentum", momentum, below=1)
         if momentum:
             self._remember("velocity")
+        else:
+            for state in self.state:
+                state.pop("velocity", None)
 
     def update(self, gradient: Array, memory: dict[str, Array], lr: float) -> Array:
         """One step of descent, with momentum if there is any."""
@@ -115,21 +127,39 @@ class Adam(Optimizer):
         weight_decay: float = 0,
     ) -> None:
         super().__init__(params, lr, weight_decay)
-        self.betas = (_within("beta1", betas[0], below=1), _within("beta2", betas[1], below=1))
-        self.eps = _within("eps", eps)
+        self.betas, self.eps = betas, eps
         self._remember("mean")
         self._remember("square")
         self._remember("steps", counter=True)
 
+    @property
+    def betas(self) -> tuple[float, float]:
+        """How slowly the means of the gradient and of its square forget."""
+        return self._betas
+
+    @betas.setter
+    def betas(self, betas: tuple[float, float]) -> None:
+        beta1, beta2 = betas
+        self._betas = (_within("beta1", beta1, below=1), _within("beta2", beta2, below=1))
+
+    @property
+    def eps(self) -> float:
+        """What is added to the root mean square of the gradient before dividing by it."""
+        return self._eps
+
+    @eps.setter
+    def eps(self, eps: float) -> None:
+        self._eps = _within("eps", eps)
+
     def update(self, gradient: Array, memory: dict[str, Array], lr: float) -> Array:
         """One step of Adam, with its bias corrections moved into the scalars."""
-        beta1, beta2 = map(float, self.betas)
+        beta1, beta2 = self._betas
         steps = memory["steps"] = memory["steps"] + 1
         mean = memory["mean"] = beta1 * memory["mean"] + (1 - beta1) * gradient
         square = memory["square"] = beta2 * memory["square"] + (1 - beta2) * (gradient * gradient)
         correction = np.sqrt(1 - beta2**steps).item()
         rate = lr * correction / (1 - beta1**steps).item()
-        return rate * mean / (np.sqrt(square) + float(self.eps) * correction)
+        return rate * mean / (np.sqrt(square) + self._eps * correction)
 
 
 def _within(name: str, number: float, below: float = math.inf) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from ..core.arrays import Array, as_array, floating, require
 from ..core.op import op
 from ..core.value import Value, is_tracked, plain, wrap
-from ..ops.activations import log_softmax, sigmoid, softmax, softplus
+from ..ops.activations import log_softmax, sigmoid, softmax
 from .labels import label_mask
 
 
@@ -24,34 +24,52 @@ def squared_error(a: Array, y: Array, *, scale: float) -> Array:
     return (error * error).sum() * scale
 
 
-@op(lambda g, out, z, y: g * (sigmoid(z) - y), lambda g, out, z, y: -g * z)
-def logistic_error(z: Array, y: Array) -> Array:
-    return (np.maximum(z, 0) - y * z) + softplus(-np.abs(z))
+def _off_zero(x: Array) -> Array:
+    """`x` kept from 0, with its slope: an output of exactly 0 or 1 is still pushed back."""
+    floor = float(np.finfo(x.dtype).tiny) ** 0.5  # its reciprocal, the slope, leaves room to spare
+    return x + (x < floor).astype(x.dtype) * floor
 
 
-def _surprise_by_logits(g: Array, out: Array, z: Array, y: Array, *, one_hot: bool) -> Array:
-    return (softmax(z) - y if one_hot else softmax(z) * y.sum(axis=-1, keepdims=True) - y) * g
+@op(
+    lambda g, out, a, y, scale: ((1 - y) / _off_zero(1 - a) - y / _off_zero(a)) * (g * scale),
+    lambda g, out, a, y, scale: (np.log(_off_zero(1 - a)) - np.log(_off_zero(a))) * (g * scale),
+)
+def binary_surprise(a: Array, y: Array, *, scale: float) -> Array:
+    return (y * np.log(_off_zero(a)) + (1 - y) * np.log(_off_zero(1 - a))).sum() * -scale
 
 
-@op(_surprise_by_logits, lambda g, out, z, y, one_hot: -g * log_softmax(z))
-def surprise(z: Array, y: Array, *, one_hot: bool) -> Array:
+@op(
+    lambda g, out, z, y, scale: (sigmoid(z) - y) * (g * scale),
+    lambda g, out, z, y, scale: z * (g * -scale),
+)
+def logistic_error(z: Array, y: Array, *, scale: float) -> Array:
+    return ((np.maximum(z, 0) - y * z) + np.log1p(np.exp(-np.abs(z)))).sum() * scale
+
+
+def _surprise_by_logits(
+    g: Array, out: Array, z: Array, y: Array, *, one_hot: bool, scale: float
+) -> Array:
+    expected = softmax(z) if one_hot else softmax(z) * y.sum(axis=-1, keepdims=True)
+    return (expected - y) * (g * scale)
+
+
+@op(_surprise_by_logits, lambda g, out, z, y, one_hot, scale: log_softmax(z) * (g * -scale))
+def surprise(z: Array, y: Array, *, one_hot: bool, scale: float) -> Array:
+    logs: Array = log_softmax(z)
     # A class may be ruled out with a logit of -inf, and 0 * -inf must not be NaN.
-    return -(np.maximum(log_softmax(z), np.finfo(z.dtype).min) * y).sum()
-
-
-logistic_error.elementwise = True
+    return (np.where(y != 0, logs, 0) * y).sum() * -scale
 
 
 def quadratic_cost(a: Any, y: Any, reduction: str = "mean") -> Value:
-    """½ Σ (a - y)² for each sample; their "mean" or their "sum"."""
+    """½ Σ (a - y)² for each sample; their "mean" or their "sum". The first axis counts samples."""
     a, y = _matched(a, y)
-    return squared_error.apply((a, y), {"scale": 0.5 * _share(reduction, a.shape[:1])})
+    return squared_error.apply((a, y), {"scale": 0.5 * _share(reduction, y.shape[:1])})
 
 
 def mse_loss(a: Any, y: Any, reduction: str = "mean") -> Value:
     """(a - y)², as its "mean" or "sum" over all elements: PyTorch's scale."""
     a, y = _matched(a, y)
-    return squared_error.apply((a, y), {"scale": _share(reduction, a.shape)})
+    return squared_error.apply((a, y), {"scale": _share(reduction, y.shape)})
 
 
 def binary_cross_entropy(a: Any, y: Any, reduction: str = "mean") -> Value:
@@ -64,9 +82,7 @@ def binary_cross_entropy(a: Any, y: Any, reduction: str = "mean") -> Value:
         a, "binary_cross_entropy takes probabilities; for logits use sigmoid_cross_entropy"
     )
     _require_probabilities(y, "the targets of a cross-entropy must lie in [0, 1]")
-    floor = float(np.finfo(a.dtype).tiny) ** 0.5  # its reciprocal, the slope, leaves room to spare
-    terms = y * np.log(_at_least(a, floor)) + (1 - y) * np.log(_at_least(1 - a, floor))
-    return terms.sum() * -_share(reduction, a.shape[:1])  # type: ignore[no-any-return]
+    return binary_surprise.apply((a, y), {"scale": _share(reduction, a.shape[:1])})
 
 
 def sigmoid_cross_entropy(z: Any, y: Any, reduction: str = "mean") -> Value:
@@ -74,7 +90,7 @@ def sigmoid_cross_entropy(z: Any, y: Any, reduction: str = "mean") -> Value:
     _warn_if_squashed(z, "sigmoid_cross_entropy")
     z, y = _matched(z, y)
     _require_probabilities(y, "the targets of a cross-entropy must lie in [0, 1]")
-    return logistic_error.apply((z, y)).sum() * _share(reduction, z.shape[:1])
+    return logistic_error.apply((z, y), {"scale": _share(reduction, z.shape[:1])})
 
 
 def softmax_cross_entropy(z: Any, y: Any, reduction: str = "mean") -> Value:
@@ -83,7 +99,8 @@ def softmax_cross_entropy(z: Any, y: Any, reduction: str = "mean") -> Value:
     z, y = _prediction(z), _target(y)
     if z.shape[-1:] in ((), (1,)):
         raise ValueError(
-            f"softmax needs two classes or more, got logits of shape {z.shape}; for one use sigmoid_cross_entropy"
+            f"softmax needs two classes or more, got logits of shape {z.shape}; "
+            "for one output use sigmoid_cross_entropy"
         )
     labelled = y.shape == z.shape[:-1]
     if labelled:
@@ -98,7 +115,8 @@ def softmax_cross_entropy(z: Any, y: Any, reduction: str = "mean") -> Value:
             f"logits of shape {z.shape} need labels of shape {z.shape[:-1]} or probabilities of "
             f"shape {z.shape}, got {y.shape}"
         )
-    return surprise.apply((z, y), {"one_hot": labelled}) * _share(reduction, z.shape[:-1][:1])
+    scale = _share(reduction, z.shape[:-1][:1])
+    return surprise.apply((z, y), {"one_hot": labelled, "scale": scale})
 
 
 COSTS = (
@@ -140,20 +158,15 @@ def _share(reduction: str, counted: tuple[int, ...]) -> float:
     return 1 / math.prod(counted)
 
 
-def _at_least(x: Array, floor: float) -> Array:
-    """`x` raised to `floor`, with its slope kept: a saturated output is still pushed back."""
-    return x + (x < floor).astype(x.dtype) * floor
-
-
 def _require_probabilities(x: Array, message: str) -> None:
     x = plain(x)
-    require(np.count_nonzero(x * x > x) == 0, message)  # true just outside [0, 1]
+    require(np.count_nonzero((x < 0) | (x > 1)) == 0, message)
 
 
 def _warn_if_squashed(z: Any, cost: str) -> None:
     if isinstance(z, Value) and z._op in (sigmoid, softmax):
         warnings.warn(
-            f"{cost} takes logits, but got the output of a {z._op.name}; "  # type: ignore[union-attr]
+            f"{cost} takes logits, but got the output of a {z._op.name}; "
             "build the network with output=None",
             stacklevel=3,
         )

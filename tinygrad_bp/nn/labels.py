@@ -25,7 +25,10 @@ def label_mask(labels: Array, classes: int) -> Array:
 def one_hot(labels: Any, classes: int | None = None, dtype: DTypeLike = np.float32) -> NDArray[Any]:
     """A row for each label, with 1 at its class. `classes` defaults to the largest label + 1."""
     labels = as_array(plain(labels))
-    classes = int(labels.max()) + 1 if classes is None else classes
+    if classes is None:
+        classes = int(labels[np.isfinite(labels)].max(initial=0)) + 1
+    if not isinstance(classes, int | np.integer) or classes < 1:
+        raise ValueError(f"classes must be a positive integer, got {classes!r}")
     return label_mask(labels, classes).astype(dtype)  # type: ignore[no-any-return]
 
 
@@ -40,7 +43,7 @@ def accuracy(outputs: Any, labels: Any) -> float:
     if outputs.ndim == 1 and labels.shape == outputs.shape:
         outputs = outputs[:, None]
     if labels.shape == outputs.shape:
-        labels = labels[..., 0] if outputs.shape[-1:] == (1,) else labels.argmax(axis=-1)
+        labels = labels[..., 0] if outputs.shape[-1:] == (1,) else _marked_class(labels)
     elif labels.shape == (*outputs.shape[:-1], 1):
         labels = labels[..., 0]
     if not outputs.ndim or labels.shape != outputs.shape[:-1]:
@@ -54,3 +57,9 @@ def accuracy(outputs: Any, labels: Any) -> float:
         )
     predicted = outputs[..., 0] > 0.5 if single else outputs.argmax(axis=-1)
     return ((predicted == labels) & ~np.isnan(outputs).any(axis=-1)).mean().item()  # type: ignore[no-any-return]
+
+
+def _marked_class(rows: Array) -> Array:
+    marks = rows == rows.max(axis=-1, keepdims=True)
+    require((marks.sum(axis=-1) == 1).all(), "each row of labels must mark exactly one class")
+    return rows.argmax(axis=-1)

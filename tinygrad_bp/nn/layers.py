@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from ..core.arrays import Array, as_array
 from ..core.modes import Observer, using
 from ..core.op import Op
+from ..core.registry import BUILTIN
 from ..core.sweep import Sweep
 from ..core.value import Value
 from ..ops.activations import sigmoid
@@ -42,11 +43,13 @@ class Module:
 
     def named_parameters(self) -> list[tuple[str, Value]]:
         """Each parameter once, frozen ones too, with a name such as "layers.0.weight"."""
-        return [(name, x) for name, x in walk(self) if isinstance(x, Value) and x._op is None]
+        params = set(map(id, self.parameters()))
+        return [(name, x) for name, x in walk(self) if id(x) in params]
 
     def parameters(self) -> list[Value]:
         """Each parameter once, frozen ones too."""
-        return [param for _, param in self.named_parameters()]
+        # Training loops call this at every step, so it builds no names.
+        return [x for _, x in _held(self) if isinstance(x, Value) and x._op is None]
 
     def zero_grad(self) -> None:
         """Forget the gradients of the parameters."""
@@ -64,21 +67,33 @@ class Module:
         return f"{type(self).__name__}({'; '.join(filter(None, [self._summary(), count]))})"
 
 
-def walk(module: Module) -> Iterator[tuple[str, Any]]:
-    """Everything that `module` holds, once, with its dotted name."""
+def _held(module: Module) -> Iterator[tuple[Any, Any]]:
+    """Everything that `module` holds, once, each with its trail: (its holder's trail, its key)."""
     seen: set[int] = set()
-    pending: list[tuple[str, Any]] = [("", module)]
+    pending: list[tuple[Any, Any]] = [(None, module)]
     while pending:
-        path, item = pending.pop()
+        trail, item = entry = pending.pop()
         if id(item) in seen:
             continue
         seen.add(id(item))
-        yield path, item
-        if isinstance(item, Module | dict):
-            children = list((vars(item) if isinstance(item, Module) else item).items())
-        else:
-            children = list(enumerate(item)) if isinstance(item, list | tuple) else []
-        pending += [(f"{path}.{key}" if path else str(key), x) for key, x in reversed(children)]
+        yield entry
+        if isinstance(item, _HOLDERS):
+            held: Any = vars(item) if isinstance(item, Module) else item
+            for key in reversed(held if isinstance(held, dict) else range(len(held))):
+                pending.append(((trail, key), held[key]))
+
+
+_HOLDERS = (Module, dict, list, tuple)
+
+
+def walk(module: Module) -> Iterator[tuple[str, Any]]:
+    """Everything that `module` holds, once, with its dotted name."""
+    for trail, item in _held(module):
+        keys = []
+        while trail is not None:
+            trail, key = trail
+            keys.append(str(key))
+        yield ".".join(reversed(keys)), item
 
 
 class Linear(Module):
@@ -111,13 +126,16 @@ class Linear(Module):
         if not isinstance(x, Value):
             x = as_array(x)
             x = x if x.dtype.kind == "f" else x.astype(weight.dtype)
-        if x.shape[-1:] != weight.shape[:1]:
+        try:
+            z = BUILTIN["matmul"].apply((x, weight))
+        except ValueError:
+            if x.shape[-1:] == weight.shape[:1]:
+                raise
             raise ValueError(
                 f"a layer of {weight.shape[0]} inputs got data of shape {x.shape}; samples are "
                 "rows, so the last axis must have that length"
-            )
-        z = weight.__rmatmul__(x)
-        return z if self.bias is None else z + self.bias
+            ) from None
+        return z if self.bias is None else BUILTIN["add"].apply((z, self.bias))
 
     def _summary(self) -> str:
         return "-".join(map(str, self.weight.shape)) + (", no bias" if self.bias is None else "")
@@ -214,4 +232,4 @@ def deltas(
     if not watcher.found:
         raise ValueError("deltas needs a model with at least one nn.Linear")
     found = Sweep([cost]).run({cost: np.ones(cost.shape, cost.dtype)[()]})
-    return [np.array(found[z]) if z in found else np.zeros(z.shape, z.dtype) for z in watcher.found]
+    return [found[z].copy() if z in found else np.zeros(z.shape, z.dtype) for z in watcher.found]
