@@ -36,6 +36,20 @@ def test_linear_is_an_affine_map_of_the_last_axis(shape, rng):
     assert_close(layer(x).data, x @ layer.weight.data + [1.0, -2.0], strict=True)
 
 
+@pytest.mark.parametrize("shape", [(3,), (5, 3), (2, 5, 3), (0, 3)])
+def test_linear_has_the_gradients_of_its_formula(shape, rng):
+    layer, x, g = (
+        nn.Linear(3, 2, rng=0),
+        Value(rng.normal(size=shape)),
+        rng.random((*shape[:-1], 2)),
+    )
+    layer(x).backward(g)
+    samples = list(range(len(shape) - 1))
+    assert_close(x.grad, g @ layer.weight.data.T, strict=True)
+    assert_close(layer.weight.grad, np.tensordot(x.data, g, (samples, samples)), strict=True)
+    assert_close(layer.bias.grad, g.sum(axis=tuple(samples)), strict=True)
+
+
 def test_linear_names_a_wrong_width():
     with pytest.raises(ValueError, match=r"3 inputs.*\(3, 5\)"):
         nn.Linear(3, 2)(np.ones((3, 5)))

@@ -12,8 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..core.arrays import Array, as_array
 from ..core.modes import Observer, using
-from ..core.op import Op
-from ..core.registry import BUILTIN
+from ..core.op import Op, op
 from ..core.sweep import Sweep
 from ..core.value import Value
 from ..ops.activations import sigmoid
@@ -96,6 +95,23 @@ def walk(module: Module) -> Iterator[tuple[str, Any]]:
         yield ".".join(reversed(keys)), item
 
 
+def _linear_by_weight(g: Array, out: Array, x: Array, weight: Array, bias: Array) -> Array:
+    if x.ndim != 2:
+        x, g = x.reshape(-1, x.shape[-1]), g.reshape(-1, g.shape[-1])
+    return x.T @ g
+
+
+@op(
+    lambda g, out, x, weight, bias: g @ weight.T,
+    _linear_by_weight,
+    lambda g, out, x, weight, bias: g,
+    broadcasts=True,
+)
+def linear(x: Array, weight: Array, bias: Array) -> Array:
+    """One node for a layer: in a small network, nodes cost more than their arithmetic."""
+    return x @ weight + bias
+
+
 class Linear(Module):
     """`x @ weight + bias`, with `weight` of shape (inputs, outputs) and a bias that starts at 0.
 
@@ -122,12 +138,12 @@ class Linear(Module):
 
     def forward(self, x: Any) -> Value:
         """The weighted input z, for one sample or for samples in rows."""
-        weight = self.weight
+        weight, bias = self.weight, self.bias
         if not isinstance(x, Value):
             x = as_array(x)
             x = x if x.dtype.kind == "f" else x.astype(weight.dtype)
         try:
-            z = BUILTIN["matmul"].apply((x, weight))
+            return weight.__rmatmul__(x) if bias is None else linear.apply((x, weight, bias))
         except ValueError:
             if x.shape[-1:] == weight.shape[:1]:
                 raise
@@ -135,7 +151,6 @@ class Linear(Module):
                 f"a layer of {weight.shape[0]} inputs got data of shape {x.shape}; samples are "
                 "rows, so the last axis must have that length"
             ) from None
-        return z if self.bias is None else BUILTIN["add"].apply((z, self.bias))
 
     def _summary(self) -> str:
         return "-".join(map(str, self.weight.shape)) + (", no bias" if self.bias is None else "")
@@ -212,12 +227,11 @@ class _WeightedInputs(Observer):
     """Collects the result of each call of these layers."""
 
     def __init__(self, layers: Sequence[Linear]) -> None:
-        self.weights = {layer.weight for layer in layers}
+        self.weights = {id(layer.weight) for layer in layers}
         self.found: list[Value] = []
 
     def applied(self, op: Op, inputs: Sequence[Any], arrays: Sequence[Array], out: Value) -> None:
-        # The bias only shifts z, so the gradient at the product is the gradient at z.
-        if op.name == "matmul" and isinstance(inputs[1], Value) and inputs[1] in self.weights:
+        if op.name in ("linear", "matmul") and id(inputs[1]) in self.weights:
             out._tracked = True  # a frozen layer has an error all the same
             self.found.append(out)
 
