@@ -1,0 +1,2 @@
+def runs_to_repay(program):
+    return float("inf")
