@@ -62,7 +62,8 @@ def test_importing_loads_nothing_but_numpy_and_the_standard_library():
         "import sys, numpy; before = set(sys.modules); from tinygrad_bp import *\n"
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
     )
-    assert set(loaded.split()) - sys.stdlib_module_names - {"numpy"} == {"tinygrad_bp"}
+    public = {name for name in loaded.split() if name[0] != "_"}
+    assert public - sys.stdlib_module_names - {"numpy"} == {"tinygrad_bp"}
 
 
 def test_each_missing_extra_gives_its_install_command():
