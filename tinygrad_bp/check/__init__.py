@@ -1,0 +1,1 @@
+"""Checking gradients against finite differences, and finding where NaNs come from."""
