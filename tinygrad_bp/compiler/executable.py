@@ -26,7 +26,7 @@ def runs_to_repay_native(program: Program) -> float:
     """After how many runs the native back end has made up for compiling."""
     if find_spec("llvmlite") is None:
         return float("inf")
-    from .native.support import runs_to_repay
+    from .native import runs_to_repay
 
     return runs_to_repay(program)
 

@@ -1,2 +1,0 @@
-def runs_to_repay(program):
-    return float("inf")
