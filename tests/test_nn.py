@@ -198,6 +198,12 @@ def test_costs_never_broadcast(cost, shapes):
         cost(Value(np.full(shapes[0], 0.5)), np.zeros(shapes[1]))
 
 
+@pytest.mark.parametrize(("outputs", "advice"), [(1, r"y\[:, None\]"), (3, "one_hot")])
+def test_a_vector_of_targets_gets_the_advice_that_fits(outputs, advice):
+    with pytest.raises(ValueError, match=advice):
+        nn.mse_loss(np.zeros((4, outputs)), np.zeros(4))
+
+
 @every_cost
 def test_costs_refuse_an_unknown_reduction_and_an_empty_mean(cost):
     with pytest.raises(ValueError, match="reduction"):

@@ -141,10 +141,12 @@ def _target(y: Any) -> Array:
 def _matched(a: Any, y: Any) -> tuple[Value, Array]:
     a, y = _prediction(a), _target(y)
     if a.shape != y.shape:
-        raise ValueError(
-            f"the outputs have shape {a.shape} but the targets {y.shape}; reshape one of them, "
-            "or turn labels into rows with nn.one_hot"
-        )
+        advice = "reshape one of them"
+        if a.shape == (*y.shape, 1):
+            advice = 'make the targets a column, as y[:, None] or table[["name"]] does'
+        elif a.shape[:-1] == y.shape:
+            advice = "turn labels into rows with nn.one_hot"
+        raise ValueError(f"the outputs have shape {a.shape} but the targets {y.shape}; {advice}")
     return a, y if y.dtype == a.dtype else y.astype(a.dtype)
 
 
