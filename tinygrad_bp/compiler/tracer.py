@@ -330,13 +330,17 @@ def record(
         array = np.asarray(result)
         if all(x.node.constant for x in tracers):
             node = trace.graph.const(array)
-        elif lower is not None and not any(map(_hides_tracer, (*args, *kwargs.values()))):
-            node = lower(trace.graph, array, *args, **kwargs)
-        elif lower is not None and function in (
-            np.concatenate,
-            np.stack,
-            operator.getitem,
-            updated,
+        elif (
+            lower is not None
+            and not any(map(_hides_tracer, (*args, *kwargs.values())))
+            or lower is not None
+            and function
+            in (
+                np.concatenate,
+                np.stack,
+                operator.getitem,
+                updated,
+            )
         ):
             node = lower(trace.graph, array, *args, **kwargs)
         elif function in COMPOSED:

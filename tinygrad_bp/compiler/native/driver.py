@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
+import numpy as np
+
 from ...core.arrays import Shape
 from ..graph import Node, Program
 from ..schedule import overwrites
@@ -18,8 +20,6 @@ from .machine import Target
 from .memory import ARENA, Arena, Ref, contiguous
 from .plan import Step, fused, is_reordering, is_transposing
 from .product import product
-
-import numpy as np
 
 DONE, WRONG_INPUT = 0, -1  # lower numbers stand for the node that failed
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+from contextlib import ExitStack
 from functools import cache, lru_cache
 from threading import Lock
 from typing import Any, NamedTuple
@@ -47,22 +49,20 @@ class Code:
 
     def __init__(self, text: str, target: Target) -> None:
         llvm = _llvm()
+        # LLVM crashes unless these are closed last to first, which the garbage collector would not do.
+        parts = ExitStack()
+        weakref.finalize(self, parts.close).atexit = False
         with _compiling:
             # A context keeps every type and constant that it has seen, so each module has its own.
-            self._context = llvm.create_context()
-            module = llvm.parse_assembly(text, self._context)
+            context = parts.enter_context(llvm.create_context())
+            module = parts.enter_context(llvm.parse_assembly(text, context))
             module.verify()
             machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
                 target.cpu, target.features, opt=1, jit=True
             )
-            self._engine = llvm.create_mcjit_compiler(module, machine)
-            self._engine.finalize_object()
-            self.address: int = self._engine.get_function_address("run")
-
-    def __del__(self) -> None:
-        for part in ("_engine", "_context"):  # in this order
-            if hasattr(self, part):
-                getattr(self, part).close()
+            engine = parts.enter_context(llvm.create_mcjit_compiler(module, machine))
+            engine.finalize_object()
+            self.address: int = engine.get_function_address("run")
 
 
 compiled = lru_cache(CACHED_MODULES)(Code)

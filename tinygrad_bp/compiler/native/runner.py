@@ -58,7 +58,7 @@ class _Runner:
                 at: self._array(self.program.inputs[at]) for at in self.program.carries or ()
             }
             return self._run_loop
-        names, program = self.names, self.program
+        names, program = Names(), self.program
         outputs = {node: names.fresh() for node in program.outputs if node.shape}
         results = [
             outputs.get(node) or f"{names.bind(self._array(node))}[()]" for node in program.outputs
