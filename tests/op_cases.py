@@ -43,6 +43,7 @@ KINDS = {
     "large": lambda rng, shape: signed(rng, shape, 2.0, 2.5),
     "unit": lambda rng, shape: signed(rng, shape, 0.1, 0.8),
     "positive": lambda rng, shape: spread(rng, shape, 0.4, 2.0),
+    "probability": lambda rng, shape: spread(rng, shape, 0.2, 0.8),
     "above one": lambda rng, shape: spread(rng, shape, 1.3, 3.0),
     "divisor": lambda rng, shape: signed(rng, shape, 0.87, 0.97),
     "either side": lambda rng, shape: spread(rng, shape, 0.1, 0.3) + rng.choice([-2, 0, 2], shape),
@@ -342,6 +343,8 @@ def log_softmax(z):
     return z - np.log(np.exp(z).sum(-1, keepdims=True))
 
 
+for shape in [(3,), MATRIX, (2, 2, 3)]:
+    case("linear", BUILTIN["linear"], shape, (3, 2), (2,), reference=lambda x, w, b: x @ w + b)
 case("identity", BUILTIN["identity"], MATRIX, reference=np.copy)
 for kind in ["invertible", "singular"]:
     case("cofactors", BUILTIN["cofactors"], (3, 3), kind=kind, reference=cofactors)
@@ -356,21 +359,29 @@ case(
 )
 case(
     "logistic_error",
-    BUILTIN["logistic_error"],
+    lambda z, y: BUILTIN["logistic_error"](z, y, scale=0.25),
     MATRIX,
     MATRIX,
-    reference=lambda z, y: y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z),
+    reference=lambda z, y: np.sum(y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z)) / 4,
+)
+case(
+    "binary_surprise",
+    lambda a, y: BUILTIN["binary_surprise"](a, y, scale=0.25),
+    MATRIX,
+    MATRIX,
+    kind=("probability", "any"),
+    reference=lambda a, y: -np.sum(y * np.log(a) + (1 - y) * np.log(1 - a)) / 4,
 )
 case(
     "surprise",
-    lambda z, y: BUILTIN["surprise"](z, y, one_hot=False),
+    lambda z, y: BUILTIN["surprise"](z, y, one_hot=False, scale=1.0),
     MATRIX,
     MATRIX,
     reference=lambda z, y: -np.sum(y * log_softmax(z)),
 )
 case(
     "surprise",
-    lambda z: BUILTIN["surprise"](z, np.eye(3, dtype=z.dtype)[[2, 0]], one_hot=True),
+    lambda z: BUILTIN["surprise"](z, np.eye(3, dtype=z.dtype)[[2, 0]], one_hot=True, scale=1.0),
     MATRIX,
     reference=lambda z: -log_softmax(z)[[0, 1], [2, 0]].sum(),
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -21,6 +22,11 @@ class Traced:
     """Base of the compiler's stand-in for an array."""
 
     __slots__ = ()
+    weak = False  # whether it stands for a Python number, which adopts the other operand's dtype
+
+
+def is_weak(x: Any) -> bool:
+    return type(x) in (float, int) or (isinstance(x, Traced) and x.weak)
 
 
 def as_array(data: Any, dtype: Any = None, *, copy: bool = False) -> Array:
@@ -35,11 +41,25 @@ def as_array(data: Any, dtype: Any = None, *, copy: bool = False) -> Array:
             data = float(data)
         data = np.asarray(data)
     if data.dtype.kind not in "fiub":
-        found = {"c": "complex numbers", "U": "text", "S": "text"}.get(data.dtype.kind)
-        raise TypeError(f"expected real numbers, got {found or f'data of dtype {data.dtype}'}")
+        data = _real(data)
     if copy or dtype is not None:
         data = data.astype(data.dtype if dtype is None else dtype, copy=copy)
     return data if data.ndim else data[()]
+
+
+def _real(data: Array) -> Array:
+    """An object array of real numbers, as a table of mixed columns gives, in float64."""
+    found = {"c": "complex numbers", "U": "text", "S": "text"}.get(data.dtype.kind)
+    if data.dtype.kind == "O":
+        others = {
+            kind for kind in set(map(type, data.flat)) if not issubclass(kind, (Real, np.bool_))
+        }
+        if not others:
+            return data.astype(np.float64)
+        first = next(item for item in data.flat if type(item) in others)
+        found = f"{first!r:.40} ({type(first).__name__})"
+        found += "; join values with np.stack" if hasattr(first, "backward") else ""
+    raise TypeError(f"expected real numbers, got {found or f'data of dtype {data.dtype}'}")
 
 
 def floating(x: Array) -> Array:
@@ -59,11 +79,19 @@ def unbroadcast(gradient: Array, shape: Shape) -> Array:
     """Sum `gradient` over the axes along which an input of `shape` was broadcast."""
     added = gradient.ndim - len(shape)
     if added:
-        gradient = gradient.sum(axis=tuple(range(added)))
+        axes = (0,) if added == 1 else tuple(range(added))
+        gradient = (
+            np.add.reduce(gradient, axes) if type(gradient) is np.ndarray else gradient.sum(axes)
+        )
     if gradient.shape != shape:
         stretched = tuple(axis for axis, size in enumerate(shape) if size != gradient.shape[axis])
         gradient = gradient.sum(axis=stretched, keepdims=True)
     return gradient
+
+
+def surely_none(mask: Array) -> bool:
+    """Whether `mask` is false everywhere, now and in every run of a compiled program."""
+    return not (isinstance(mask, Traced) or (np.count_nonzero(mask) if mask.ndim else mask))
 
 
 def require(condition: Array, message: str) -> None:

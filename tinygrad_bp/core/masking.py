@@ -14,31 +14,47 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .arrays import Array, Traced, unbroadcast
+from .arrays import Array, surely_none, unbroadcast
 
 if TYPE_CHECKING:
     from .value import Value
+
+
+# Ranges of which at least one should lie in the domain of any op.
+_HARMLESS = [(0.25, 0.75), (1.25, 1.75), (-0.75, -0.25), (10, 100), (-100, -10)]
+
+
+def matters(node: Value) -> bool:
+    """Whether this `where` or `exp` may have to turn a NaN into zero."""
+    op: Any = node._op
+    if op.selects is not None:
+        return True
+    return op.overflows in node._edges and not surely_none(np.isinf(node._out))
 
 
 class MaskedPull:
     """Pulls gradients through nodes as `Op.pull` does, with dead elements held at zero."""
 
     def __init__(
-        self, roots: Sequence[Value], operands: Callable[[Value], tuple[Array, Sequence[Array]]]
+        self,
+        roots: Sequence[Value],
+        masks: Sequence[Value],
+        operands: Callable[[Value], tuple[Array, Sequence[Array]]],
     ) -> None:
         self.operands = operands
+        self.selects = any(node._op.selects for node in masks)  # type: ignore[union-attr]
+        self.overflows = {node for node in masks if not node._op.selects}  # type: ignore[union-attr]
         self.live: dict[Value, Array] = dict.fromkeys(roots)  # None: all of it
-        self.finite = reduce(np.logical_and, [np.isfinite(root).all() for root in roots])
-
-    @staticmethod
-    def matters(node: Value) -> bool:
-        op: Any = node._op
-        return op.selects is not None or op.overflows in node._edges
+        results = [root._data if root._op is None else root._out for root in roots]
+        self.finite = reduce(np.logical_and, [np.isfinite(result).all() for result in results])
 
     def __call__(self, node: Value, g: Array, edges: Sequence[int]) -> list[Array]:
         op: Any = node._op
-        live = self.live.pop(node)
         out, inputs = self.operands(node)
+        if op.pull_reads is not None:
+            self.mark_reads([node])
+            return op.pull(g, out, inputs, node._params, edges)  # type: ignore[no-any-return]
+        live = self.live.pop(node)
         masks: Sequence[Array] = [live] * len(edges)
         if op.selects is not None:
             chosen = [
@@ -51,12 +67,24 @@ class MaskedPull:
         gradients = []
         for position, part, mask in zip(edges, parts, masks, strict=True):
             x = node._saved[position]
-            if position == op.overflows:
+            if position == op.overflows and node in self.overflows:
                 part = _keep(~(np.isinf(node._out) & (g == 0) & self.finite), part)
             part = part if op.selects else _keep(mask, part)
             gradients.append(op.fit(part, x, node._out, position, node._saved))
             self._mark(node._inputs[position], None if mask is None else _any_to(mask, x.shape))
         return gradients
+
+    def mark_reads(self, readers: Sequence[Value]) -> None:
+        """Of a value that is read in parts, only what a live element read is live."""
+        reads = [(node, self.live.pop(node)) for node in readers]
+        live = None
+        if self.selects:
+            counts = [
+                (node, np.ones_like(node._out) if mask is None else mask.astype(node._out.dtype))
+                for node, mask in reads
+            ]
+            live = readers[0]._op.pull_reads(None, counts) > 0  # type: ignore[union-attr, misc]
+        self._mark(readers[0]._inputs[0], live)
 
     def _mark(self, parent: Value, live: Array) -> None:
         if parent in self.live:
@@ -82,29 +110,32 @@ def _through_structure(
         if _is_float(x) and (op.variadic or op.rules[at] is not None)
     ]
 
-    def nans(g: Array, at_out: Array, at_inputs: Sequence[Array]) -> list[Array]:
+    def nans(g: Array, at_out: Array, *at_inputs: Array) -> list[Array]:
         return [np.isnan(part) for part in op.run_rules(g, at_out, at_inputs, node._params, probed)]
 
     zeros = np.zeros(node._out.shape, node._out.dtype)
     marked = np.where(live, np.nan, zeros)
-    rng = np.random.default_rng(0)
-    harmless_out, *harmless = (
-        rng.uniform(0.25, 0.75, x.shape).astype(x.dtype) if at < 0 or at in probed else x
-        for at, x in enumerate((node._out, *saved), -1)
-    )
-    reached, undefined = nans(marked, node._out, saved), nans(zeros, node._out, saved)
-    defined = all(_surely_all(~mask) for mask in undefined)
-    in_general = reached if defined else nans(marked, harmless_out, harmless)
-    masks = {
-        at: np.where(*choice)
-        for at, *choice in zip(probed, undefined, in_general, reached, strict=True)
-    }
+    masks, undefined = nans(marked, node._out, *saved), nans(zeros, node._out, *saved)
     cleaned = list(inputs)
-    for at in probed:
-        needed = _any_to(masks[at], saved[at].shape)
-        cleaned[at] = _keep(needed | np.isfinite(saved[at]), inputs[at], harmless[at])
-    out = _keep(live | np.isfinite(node._out), out, harmless_out)
-    return [masks[at] for at in edges], out, cleaned
+    if not all(map(surely_none, undefined)):
+        rng, unknown = np.random.default_rng(0), undefined
+        for low, high in _HARMLESS:
+            harmless = [
+                rng.uniform(low, high, x.shape).astype(x.dtype) if at < 0 or at in probed else x
+                for at, x in enumerate((node._out, *saved), -1)
+            ]
+            masks = list(map(np.where, unknown, nans(marked, *harmless), masks))
+            still = nans(zeros, *harmless)
+            if all(map(surely_none, still)):
+                break
+            unknown = list(map(np.logical_and, unknown, still))
+        for at, mask, bad in zip(probed, masks, undefined, strict=True):
+            x = saved[at]
+            sound = np.isfinite(x) & ~_any_to(bad, x.shape)
+            cleaned[at] = _keep(_any_to(mask, x.shape) | sound, inputs[at], harmless[at + 1])
+        out = _keep(live | np.isfinite(node._out), out, harmless[0])
+    by_position = dict(zip(probed, masks, strict=True))
+    return [by_position[at] for at in edges], out, cleaned
 
 
 def _is_float(x: Array) -> bool:
@@ -112,7 +143,7 @@ def _is_float(x: Array) -> bool:
 
 
 def _surely_all(mask: Array) -> bool:
-    return mask is None or (not isinstance(mask, Traced) and bool(mask.all()))
+    return mask is None or surely_none(~mask)
 
 
 def _keep(mask: Array, x: Array, otherwise: Array = 0) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
@@ -53,13 +53,16 @@ class Observer:
         """The numbers of `value` have left the graph."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Mode:
+    """Never changed once it is current: `using` makes a new one."""
+
     recording: bool = True
     trace: Recorder | None = None
     observer: Observer | None = None
     in_transform: bool = False
     in_rule: bool = False  # a user's rule is running on values, to be differentiated itself
+    ordinary: bool = True  # recording, with neither a trace nor an observer
 
 
 DEFAULT_MODE = Mode()
@@ -70,7 +73,12 @@ current_mode = _mode.get
 @contextmanager
 def using(**changes: Any) -> Iterator[None]:
     """Change some fields of the mode for the length of a `with` block."""
-    token = _mode.set(replace(_mode.get(), **changes))
+    old = _mode.get()
+    new = Mode(old.recording, old.trace, old.observer, old.in_transform, old.in_rule)
+    for field, setting in changes.items():
+        setattr(new, field, setting)
+    new.ordinary = new.recording and new.trace is None and new.observer is None
+    token = _mode.set(new)
     try:
         yield
     finally:

@@ -8,10 +8,11 @@ from typing import Any, overload
 
 import numpy as np
 
-from .arrays import NUMBERS, Array, Shape, Traced, as_array, read_only, unbroadcast
+from .arrays import NUMBERS, Array, Shape, Traced, as_array, is_weak, read_only, unbroadcast
 from .modes import current_mode, using
 from .pickling import PickledByName
 from .registry import BUILTIN, NUMPY
+from .sweep import TWO_SCALARS
 from .tree import tree_map
 from .value import Value, is_tracked, next_index, plain, wrap
 
@@ -19,7 +20,7 @@ Rule = Callable[..., Any]
 Params = Mapping[str, Any]
 NO_PARAMS: Params = {}
 
-_ARRAYS = frozenset({np.ndarray, np.float64, np.float32})
+_FIXED = frozenset({*NUMBERS, str, type(None)})
 _new, _float64 = object.__new__, np.float64
 
 
@@ -54,9 +55,10 @@ class Op(PickledByName):
         self.selects: Callable[[Array, int], Array] | None = None
         self.overflows: int | None = None
         self.masks = False
-        # For an op that reads part of its first input: `adds_into(total, g, *other_inputs,
-        # **params)` adds its gradient to `total` in place, at the cost of that part alone.
-        self.adds_into: Callable[..., None] | None = None
+        # For an op that reads part of its first input: `pull_reads(total, [(node, g), ...])` is
+        # `total` (or None) plus the gradients of all these reads, at the cost of their parts.
+        self.pull_reads: Callable[..., Array] | None = None
+        self.defaults: Params = NO_PARAMS  # of the forward function, for rules that have none
 
     @overload
     def __call__(self, first: Value, /, *inputs: Any, **params: Any) -> Value: ...
@@ -68,13 +70,16 @@ class Op(PickledByName):
                 f"{self.name} takes {len(self.rules)} input(s), one for each rule, but got "
                 f"{len(inputs)}; fixed parameters go by keyword"
             )
-        if params:
-            params = {key: tree_map(self._own_param, item) for key, item in params.items()}
+        if self.defaults:
+            params = {**self.defaults, **params}
+        for key, item in params.items():
+            if type(item) not in _FIXED and not (self.builtin and type(item) is tuple):
+                params[key] = tree_map(self._own_param, item)
         for item in inputs:
             if isinstance(item, Value):
                 return self.apply(inputs, params)
-        numbers_only = all(type(item) in NUMBERS for item in inputs)
-        arrays = [x if type(x) in NUMBERS and not numbers_only else as_array(x) for x in inputs]
+        numbers_only = all(map(is_weak, inputs))
+        arrays = [x if is_weak(x) and not numbers_only else as_array(x) for x in inputs]
         return self._forward(arrays if self.builtin else self._typed(arrays), params)
 
     def apply(self, inputs: Sequence[Any], params: Params = NO_PARAMS) -> Value:
@@ -87,12 +92,18 @@ class Op(PickledByName):
             if isinstance(item, Value):
                 if item._tracked:
                     edges.append(len(arrays))
-                arrays.append(item._data if item._lent is trace is None else item._read())
-            elif type(item) in NUMBERS:
+                if item._lent is trace is None:
+                    arrays.append(item._data)
+                elif self.pull_reads and trace is None and _read_in_place(item, inputs):
+                    arrays.append(item._lent)
+                    borrowed = True
+                else:
+                    arrays.append(item._read())
+            elif type(item) in NUMBERS or (trace is not None and is_weak(item)):
                 arrays.append(item)
             else:  # the caller may change it later, so the graph keeps a copy
                 arrays.append(as_array(item, copy=mode.recording or not self.builtin))
-                borrowed = not mode.recording
+                borrowed = borrowed or not mode.recording
         if trace is None and self.builtin:
             out = self.forward(*arrays, **params) if params else self.forward(*arrays)
         else:
@@ -121,6 +132,32 @@ class Op(PickledByName):
             value._tracked, value._op, value._edges = False, None, ()
         if mode.observer is not None:
             mode.observer.applied(self, inputs, arrays, value)
+        return value
+
+    def between(self, x: Any, y: Any) -> Value:
+        """`apply` for an operator, with a short cut for the graphs of scalars that it builds."""
+        if type(x) is Value:
+            a = x._data
+            if type(a) is not _float64 or not x._tracked:
+                return self.apply((x, y))
+            if type(y) is Value and type(b := y._data) is _float64 and y._tracked:
+                edges: Sequence[int] = (0, 1)
+            elif type(y) in NUMBERS:
+                b, edges = y, (0,)
+            else:
+                return self.apply((x, y))
+        elif type(x) in NUMBERS and type(b := y._data) is _float64 and y._tracked:
+            a, edges = x, (1,)
+        else:
+            return self.apply((x, y))
+        if not current_mode().ordinary:
+            return self.apply((x, y))
+        value = _new(Value)
+        value._data = value._out = self.forward(a, b)
+        value._lent = value._grad = value._lent_grad = value.name = None
+        value._index = next_index()
+        value._tracked, value._op, value._edges = True, self, edges
+        value._inputs, value._saved, value._params = (x, y), (a, b), TWO_SCALARS
         return value
 
     def pull(
@@ -175,10 +212,10 @@ class Op(PickledByName):
 
     def _typed(self, arrays: Sequence[Array]) -> list[Array]:
         """Python numbers as NumPy scalars, so that users' code can treat all inputs alike."""
-        floats = [x.dtype for x in arrays if hasattr(x, "dtype") and x.dtype.kind == "f"]
-        scalar = np.result_type(*floats).type if floats else np.float64
+        floats = [x.dtype for x in arrays if not is_weak(x) and np.result_type(x).kind == "f"]
+        dtype = np.result_type(*floats or [np.float64])
         return [
-            scalar(x) if type(x) in (int, float) and self.rules[0 if self.variadic else at] else x
+            as_array(x, dtype) if is_weak(x) and self.rules[0 if self.variadic else at] else x
             for at, x in enumerate(arrays)
         ]
 
@@ -210,14 +247,16 @@ class Op(PickledByName):
     def _run_rule(self, position: int, args: Sequence[Any], params: Params) -> Any:
         rule = self.rules[position]
         assert rule is not None
-        if not any(isinstance(arg, Value) for arg in args):
+        if Value not in map(type, args):
             return self._checked(self._run(rule, args, params), position, args, plain)
         try:
-            with using(in_rule=not self.builtin):
+            if self.builtin:
+                return rule(*args, **params)
+            with using(in_rule=True):
                 return self._checked(self._run(rule, args, params), position, args, lambda x: x)
         except RuleError:
             raise
-        except (TypeError, ValueError, AttributeError, IndexError) as error:
+        except Exception as error:  # foreign code has errors of its own; a real one comes again
             refusal = f"cannot be differentiated: {error}"
         # The rule works on arrays only. Its result is still right, so object only if its own
         # derivative is asked for. Forward mode needs no more than the derivative in g.
@@ -244,7 +283,10 @@ class Op(PickledByName):
             if part is None or isinstance(part, tuple):
                 raise self._error(at, f"returned {part!r:.40}, not an array")
             part = unwrap(part)
-            return part if isinstance(part, Value) or type(part) in _ARRAYS else as_array(part)
+            try:  # a copy, as foreign code may reuse its buffer
+                return part if isinstance(part, Value) else as_array(part, copy=True)
+            except TypeError as error:
+                raise self._error(at, f"returned something unusable: {error}") from error
 
         if self.builtin:
             return found
@@ -304,6 +346,8 @@ def op(
         ) and any(rules):
             made.builtin = BUILTIN.setdefault(made.name, made) is made
             made.elementwise = made.builtin and isinstance(numpy, np.ufunc) and not numpy.signature
+        if not made.builtin:
+            made.defaults = _defaults_needed(forward, rules)
         if numpy is not None:
             NUMPY[numpy] = made if isinstance(numpy, np.ufunc) else _called_like(numpy, made)
         return made
@@ -329,6 +373,31 @@ def _node(made_by: Op, array: Array, inputs: Sequence[Any], saved: Sequence[Arra
     value._inputs, value._saved, value._out = inputs, saved, array
     value._edges = [position for position, item in enumerate(inputs) if is_tracked(item)]
     return value
+
+
+def _read_in_place(x: Value, inputs: Sequence[Any]) -> bool:
+    """Whether to index an array that is on loan, rather than copy all of it for a part."""
+    return x is inputs[0] and (len(inputs) > 1 or x._lent.flags.writeable)
+
+
+def _defaults_needed(forward: Callable[..., Any], rules: Sequence[Rule | None]) -> Params:
+    """The defaults of `forward` for the parameters that a rule cannot do without."""
+    if not inspect.isfunction(forward):
+        return NO_PARAMS
+    taken = [
+        parameter
+        for rule in filter(inspect.isfunction, rules)
+        for parameter in list(inspect.signature(rule).parameters.values())[2:]
+        if parameter.default is parameter.empty
+    ]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken)
+    return {
+        name: parameter.default
+        for at, (name, parameter) in enumerate(inspect.signature(forward).parameters.items())
+        if parameter.default is not parameter.empty
+        and (at >= len(rules) or parameter.kind is parameter.KEYWORD_ONLY)
+        and (name in [wanted.name for wanted in taken] or (takes_any and len(rules) == 1))
+    }
 
 
 def _called_like(numpy: Callable[..., Any], target: Op) -> Callable[..., Any]:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .arrays import Array, Traced
-from .masking import MaskedPull
+from .arrays import Array, surely_none
+from .masking import MaskedPull, matters
 from .modes import Observer, current_mode
 
 if TYPE_CHECKING:
@@ -19,8 +19,10 @@ Gradients = dict["Value", Array]
 Pull = Callable[["Value", Array, Sequence[int]], Sequence[Array]]
 Operands = Callable[["Value"], tuple[Array, Sequence[Array]]]
 
+# The (empty) parameters of a node made from two float64 scalars, whose gradients need no fitting.
+TWO_SCALARS: Mapping[str, Any] = {}
+
 _age = attrgetter("_index")
-_float64 = np.float64
 
 
 def saved_arrays(node: Value) -> tuple[Array, Sequence[Array]]:
@@ -32,38 +34,42 @@ class Sweep:
 
     def __init__(self, roots: Sequence[Value], targets: Sequence[Value] | None = None) -> None:
         self.roots = roots
-        oldest = min(map(_age, targets), default=0) if targets is not None else 0
+        oldest = min(map(_age, targets)) if targets else 0
         seen, found = set(roots), list(dict.fromkeys(roots))
-        self.masks = False
+        ends = []
+        self.masks: list[Value] = []  # nodes at which zero times infinity may be zero
         for node in found:  # grows as it is read, in place of recursion
-            if node._edges and node._index >= oldest:  # older nodes cannot depend on a target
-                if node._op.masks:  # type: ignore[union-attr]
-                    self.masks = self.masks or MaskedPull.matters(node)
-                inputs = node._inputs
-                for position in node._edges:
-                    parent = inputs[position]
-                    if parent not in seen:
-                        seen.add(parent)
-                        found.append(parent)
+            if not node._edges or (oldest and node._index < oldest):  # too old to need a target
+                ends.append(node)
+                continue
+            if node._op.masks and matters(node):  # type: ignore[union-attr]
+                self.masks.append(node)
+            for position in node._edges:
+                if (parent := node._inputs[position]) not in seen:
+                    seen.add(parent)
+                    found.append(parent)
         found.sort(key=_age, reverse=True)
         self.nodes = found
-        self.edges: dict[Value, Sequence[int]] | None = None
+        self.edges: dict[Value, Sequence[int]] | None = None  # those that lead to a target
         if targets is None:
-            self.leaves = [node for node in found if node._op is None]
+            self.leaves = [node for node in ends if node._op is None]
             return
         self.leaves = [target for target in targets if target in seen]
         # Whether the roots also depend on a tracked value that the caller can differentiate by.
-        self.reaches_outside = any(node._op is None or node._index < oldest for node in found)
-        wanted: dict[Value, Sequence[int]] = dict.fromkeys(self.leaves, ())
-        for node in reversed(found):
-            if node not in wanted:
-                edges = [at for at in node._edges if node._inputs[at] in wanted]
-                if edges:
-                    wanted[node] = edges
-        self.nodes, self.edges = [node for node in found if node in wanted], wanted
+        self.reaches_outside = any(node._op is None or node._index < oldest for node in ends)
+        if set(ends) == set(self.leaves):
+            self.edges = {node: node._edges for node in found}
+        else:
+            wanted: dict[Value, Sequence[int]] = dict.fromkeys(self.leaves, ())
+            for node in reversed(found):
+                if node not in wanted:
+                    edges = [at for at in node._edges if node._inputs[at] in wanted]
+                    if edges:
+                        wanted[node] = edges
+            self.nodes, self.edges = [node for node in found if node in wanted], wanted
 
     def run(self, seeds: Mapping[Value, Array], operands: Operands | None = None) -> Gradients:
-        """The gradient at every node, given the gradients `seeds` at the roots.
+        """The gradient at the targets, or else at every node, given `seeds` at the roots.
 
         Rules get the saved arrays, or what `operands` returns for a node. Given values there or
         in `seeds`, they build a graph of their own, and the result can be differentiated again.
@@ -76,11 +82,9 @@ class Sweep:
             # Masks only ever replace a NaN, so a sweep that ends without one had no use for them.
             with np.errstate(all="ignore"):
                 gradients = self._accumulate(seeds, pull)
-                ends = [gradients[leaf] for leaf in self.leaves]
-                traced = mode.trace is not None and any(isinstance(end, Traced) for end in ends)
-                if not traced and not any(map(_has_nan, ends)):
+                if all(surely_none(np.isnan(gradients[leaf])) for leaf in self.leaves):
                     return gradients
-                careful = self._accumulate(seeds, MaskedPull(self.roots, saved_arrays))
+                careful = self._accumulate(seeds, MaskedPull(self.roots, self.masks, saved_arrays))
             if mode.trace is not None:
                 for node, gradient in careful.items():
                     careful[node] = mode.trace.rescue(gradients[node], gradient)
@@ -91,57 +95,62 @@ class Sweep:
         def pull_given(node: Value, g: Array, edges: Sequence[int]) -> Sequence[Array]:
             return node._op.pull(g, *given(node), node._params, edges)  # type: ignore[union-attr]
 
-        pull = MaskedPull(self.roots, given) if self.masks else pull_given
+        pull = MaskedPull(self.roots, self.masks, given) if self.masks else pull_given
         with np.errstate(all="ignore" if self.masks or mode.observer else None):
-            gradients = self._accumulate(
-                seeds, _observed(pull, mode.observer) if mode.observer else pull
-            )
-        if mode.observer is not None:
-            mode.observer.swept(self.roots, {leaf: gradients[leaf] for leaf in self.leaves})
+            if mode.observer is None:
+                return self._accumulate(seeds, pull)
+            gradients = self._accumulate(seeds, _observed(pull, mode.observer), observed=True)
+        mode.observer.swept(self.roots, {leaf: gradients[leaf] for leaf in self.leaves})
         return gradients
 
-    def _accumulate(self, seeds: Mapping[Value, Array], pull: Pull | None) -> Gradients:
+    def _accumulate(
+        self, seeds: Mapping[Value, Array], pull: Pull | None, observed: bool = False
+    ) -> Gradients:
         gradients, pruned = dict(seeds), self.edges
-        own: Gradients = {}  # arrays that only this sweep holds, and so may add to in place
+        keep_all = pruned is None or observed
+        scalars = TWO_SCALARS if pull is None else None
+        # Reads of parts of one value are pulled together: a new array for each would be O(n²).
+        reads: dict[Value, list[tuple[Value, Array]]] = {}
         for node in self.nodes:
+            if reads and node in reads:
+                own = reads.pop(node)
+                gradients[node] = own[0][0]._op.pull_reads(gradients.get(node), own)  # type: ignore[union-attr, misc]
+                if isinstance(pull, MaskedPull):
+                    pull.mark_reads([reader for reader, _ in own])
             edges = node._edges if pruned is None else pruned[node]
             if not edges:
                 continue
-            g = gradients[node]
+            g = gradients[node] if keep_all else gradients.pop(node)
             op: Any = node._op
-            if pull is None and op.builtin and not op.variadic:
-                parts = None  # calling the rules from right here keeps scalar graphs fast
-            elif pull is None and op.adds_into is not None:
-                _add_in_place(node, g, gradients, own)
-                continue
+            # The first two branches do what `op.pull` does, spelled out to keep small graphs fast.
+            if node._params is scalars:
+                (x, y), (a, b) = node._inputs, node._saved
+                if not edges[0]:
+                    part = op.rules[0](g, node._out, a, b)
+                    gradients[x] = gradients[x] + part if x in gradients else part
+                if edges[-1]:
+                    part = op.rules[1](g, node._out, a, b)
+                    gradients[y] = gradients[y] + part if y in gradients else part
+            elif pull is None and op.builtin and not op.variadic:
+                args, params = (g, node._out, *node._saved), node._params
+                for position in edges:
+                    rule, x = op.rules[position], args[position + 2]
+                    part = rule(*args, **params) if params else rule(*args)
+                    if part.shape != x.shape or part.dtype is not x.dtype:
+                        part = op.fit(part, x, node._out, position, node._saved)
+                    parent = node._inputs[position]
+                    gradients[parent] = gradients[parent] + part if parent in gradients else part
+            elif op.pull_reads is not None and not observed:
+                reads.setdefault(node._inputs[0], []).append((node, g))
             else:
-                parts = iter((pull or _pull)(node, g, edges))
-            for position in edges:
-                if parts is None:
-                    out, saved, params = node._out, node._saved, node._params
-                    rule = op.rules[position]
-                    part = rule(g, out, *saved, **params) if params else rule(g, out, *saved)
-                    if not type(part) is type(saved[position]) is _float64:
-                        part = op.fit(part, saved[position], out, position, saved)
-                else:
-                    part = next(parts)
-                parent = node._inputs[position]
-                gradients[parent] = gradients[parent] + part if parent in gradients else part
+                for position, part in zip(edges, (pull or _pull)(node, g, edges), strict=True):
+                    parent = node._inputs[position]
+                    gradients[parent] = gradients[parent] + part if parent in gradients else part
         return gradients
 
 
 def _pull(node: Value, g: Array, edges: Sequence[int]) -> Sequence[Array]:
     return node._op.pull(g, node._out, node._saved, node._params, edges)  # type: ignore[union-attr]
-
-
-def _add_in_place(node: Value, g: Array, gradients: Gradients, own: Gradients) -> None:
-    """Pull `g` through an op such as indexing. A new array for each of n reads would be O(n²)."""
-    parent, (x, *others) = node._inputs[0], node._saved
-    total = gradients.get(parent)
-    if total is None or total is not own.get(parent):
-        total = np.zeros(x.shape, x.dtype) if total is None else np.array(total, order="C")
-        gradients[parent] = own[parent] = total
-    node._op.adds_into(total, g, *others, **node._params)  # type: ignore[union-attr, misc]
 
 
 def _observed(pull: Pull, observer: Observer) -> Pull:
@@ -152,8 +161,3 @@ def _observed(pull: Pull, observer: Observer) -> Pull:
         return parts
 
     return observed
-
-
-def _has_nan(x: Array) -> bool:
-    largest = x.max() if x.ndim and x.size else x
-    return bool(x.size and largest != largest)

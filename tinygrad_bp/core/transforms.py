@@ -7,21 +7,24 @@ its cotangent, and the transpose of that linear map is the pushforward.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from .arrays import Array, as_array, floating
+from .arrays import Array, as_array, floating, read_only, sole_owner
 from .modes import current_mode, using
 from .op import RuleError, link
 from .sweep import Sweep, saved_arrays
-from .tree import is_numbers, leaves, leaves_like, rebuild, tree_map
+from .tree import is_numbers, leaves, leaves_like, tree_map
 from .value import Value, is_tracked, plain, wrap
 
 Function = Callable[..., Any]
 Argnums = int | Sequence[int]
+
+_LARGE = 4096  # elements, past which a copy costs more than the care needed to avoid it
 
 
 class Linearization:
@@ -29,22 +32,35 @@ class Linearization:
 
     def __init__(self, f: Function, primals: Any) -> None:
         self.recording = current_mode().recording
-        self.given_values = any(isinstance(leaf, Value) for leaf in leaves(primals))
+        self.given_values = False
+        self.inputs: list[Value] = []
         self.primals = tree_map(self._fresh, primals, is_numbers)
-        self.inputs: list[Value] = leaves(self.primals)
         with using(recording=True, in_transform=True):
-            self.result = tree_map(_as_result, f(self.primals), is_numbers)
-        self.outputs: list[Value] = leaves(self.result)
+            result = f(self.primals)
+        if result is None:
+            raise TypeError("the function returned None, which has no derivative")
+        self.result = tree_map(_as_result, result, is_numbers)
+        self.outputs: list[Value] = [out for out in leaves(self.result) if out is not None]
         self.sweep = Sweep([out for out in self.outputs if out._tracked], self.inputs)
         # If someone further out may differentiate the result, rules must build a graph too.
         self.nested = self.recording and self.sweep.reaches_outside
 
-    def _fresh(self, leaf: Any) -> Value:
-        array = leaf._read() if isinstance(leaf, Value) else as_array(leaf, copy=True)
-        return link(floating(array), leaf if self.recording else None)
+    def _fresh(self, leaf: Any) -> Value | None:
+        if leaf is None:
+            return None
+        if isinstance(leaf, Value):
+            self.given_values = True
+            value = link(floating(leaf._read()), leaf if self.recording else None)
+        elif _is_large(leaf) and leaf.dtype.kind == "f" and current_mode().ordinary:
+            value = link(read_only(leaf))
+            value._lent = value._data  # so a lookup in a table need not copy the table
+        else:
+            value = link(floating(as_array(leaf, copy=True)))
+        self.inputs.append(value)
+        return value
 
     def value(self) -> Any:
-        return tree_map(lambda out: self.finish(out if self.nested else out._read()), self.result)
+        return self.finish(self.result, [x if self.nested else x._read() for x in self.outputs])
 
     def pull(self, cotangents: Sequence[Array | None]) -> list[Array]:
         """The gradient at each input, given one at each output (None stands for zero)."""
@@ -68,13 +84,24 @@ class Linearization:
         ones = tuple(np.ones(out.shape).astype(floating(out._read()).dtype) for out in self.outputs)
         return Linearization(lambda cotangents: tuple(self.pull(cotangents)), ones)
 
-    def finish(self, item: Array) -> Any:
-        """`item` for the caller: a value if it may matter to a gradient, else a new array."""
-        if is_tracked(item):
-            return item
-        if self.nested or self.given_values:
-            return wrap(as_array(plain(item)))
-        return as_array(plain(item), copy=True)
+    def finish(self, like: Any, items: list[Array]) -> Any:
+        """Move `items` into a nest shaped as `like`.
+
+        Each becomes a value if it may matter to a gradient, else an array of the caller's own.
+        """
+        finished = []
+        while items:
+            held = SimpleNamespace(item=items.pop())
+            if is_tracked(held.item) or (_is_large(held.item) and self._may_keep(held)):
+                finished.append(held.item)
+            elif self.nested or self.given_values:
+                finished.append(wrap(as_array(plain(held.item))))
+            else:
+                finished.append(as_array(plain(held.item), copy=True))
+        return _rebuild(like, reversed(finished))
+
+    def _may_keep(self, held: SimpleNamespace) -> bool:
+        return not (self.nested or self.given_values) and sole_owner(held, "item")
 
 
 def vjp(f: Function, *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -83,7 +110,7 @@ def vjp(f: Function, *primals: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...
 
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         gradients = call.pull(_vectors(call.result, cotangent, "cotangent"))
-        return tuple(rebuild(call.primals, map(call.finish, gradients)))
+        return tuple(call.finish(call.primals, gradients))
 
     return call.value(), pullback
 
@@ -94,7 +121,7 @@ def jvp(f: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[A
         raise TypeError("jvp takes tuples of primals and tangents, as in jvp(f, (x,), (v,))")
     call = Linearization(lambda args: f(*args), tuple(primals))
     pushed = call.transposed().pull(_vectors(call.primals, tangents, "tangents"))
-    return call.value(), rebuild(call.result, map(call.finish, pushed))
+    return call.value(), call.finish(call.result, pushed)
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0) -> Callable[..., tuple[Any, Any]]:
@@ -103,23 +130,18 @@ def value_and_grad(f: Function, argnums: Argnums = 0) -> Callable[..., tuple[Any
     @wraps(f, updated=())
     def value_and_gradient(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         call = _linearize(f, argnums, args, kwargs)
-        out = call.result
-        if not isinstance(out, Value) or out.shape:
-            found = f"shape {out.shape}" if isinstance(out, Value) else f"a {type(out).__name__}"
-            raise TypeError(f"grad needs a scalar result, got {found}; sum it, or use jacobian")
-        gradients = call.pull([out.dtype.type(1)])
-        return call.value(), rebuild(call.primals, map(call.finish, gradients))
+        gradient = _gradient(call)
+        return call.value(), gradient
 
     return value_and_gradient
 
 
 def grad(f: Function, argnums: Argnums = 0) -> Function:
     """Return the gradient of scalar `f` by the argument, or tuple of arguments, `argnums`."""
-    both = value_and_grad(f, argnums)
 
     @wraps(f, updated=())
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        return both(*args, **kwargs)[1]
+        return _gradient(_linearize(f, argnums, args, kwargs))
 
     return gradient
 
@@ -139,17 +161,12 @@ def jacobian(f: Function, argnums: Argnums = 0) -> Function:
                 blocks = list(zip(*_blocks(call.transposed(), axis=-1), strict=True))
             except RuleError:  # a rule that only works on arrays has no forward mode
                 blocks = None
-        rows = [
-            rebuild(
-                call.primals,
-                (
-                    call.finish(block.reshape(out.shape + x.shape))
-                    for x, block in zip(call.inputs, row, strict=True)
-                ),
-            )
-            for out, row in zip(call.outputs, blocks or _blocks(call, axis=0), strict=True)
-        ]
-        return rebuild(call.result, rows)
+        rows = []
+        for out, row in zip(call.outputs, blocks or _blocks(call, axis=0), strict=True):
+            pairs = zip(call.inputs, row, strict=True)
+            shaped = [block.reshape(out.shape + x.shape) for x, block in pairs]
+            rows.append(call.finish(call.primals, shaped))
+        return _rebuild(call.result, rows)
 
     return matrix
 
@@ -169,7 +186,17 @@ def hvp(f: Function) -> Function:
     return product
 
 
+def _gradient(call: Linearization) -> Any:
+    out = call.result
+    if not isinstance(out, Value) or out.shape:
+        found = f"shape {out.shape}" if isinstance(out, Value) else f"a {type(out).__name__}"
+        raise TypeError(f"grad needs a scalar result, got {found}; sum it, or use jacobian")
+    return call.finish(call.primals, call.pull([out.dtype.type(1)]))
+
+
 def _linearize(f: Function, argnums: Argnums, args: Sequence[Any], kwargs: Any) -> Linearization:
+    if argnums == 0 and args:
+        return Linearization(lambda x: f(x, *args[1:], **kwargs), args[0])
     single = not isinstance(argnums, Sequence)
     chosen: Any = [argnums] if single else list(argnums)  # type: ignore[arg-type]
     if not all(-len(args) <= at < len(args) for at in chosen):
@@ -204,16 +231,26 @@ def _blocks(call: Linearization, axis: int) -> list[list[Array]]:
     return blocks
 
 
-def _as_result(leaf: Any) -> Value:
-    if leaf is None:
-        raise TypeError("the function returned None, which has no derivative")
-    return leaf if isinstance(leaf, Value) else wrap(as_array(leaf, copy=True))
+def _is_large(x: Any) -> bool:
+    return type(x) is np.ndarray and x.size > _LARGE
+
+
+def _as_result(leaf: Any) -> Value | None:
+    return leaf if leaf is None or isinstance(leaf, Value) else wrap(as_array(leaf, copy=True))
+
+
+def _rebuild(like: Any, items: Iterable[Any]) -> Any:
+    """A nest shaped as `like` that holds `items`. None holds nothing, as in JAX."""
+    remaining = iter(items)
+    return tree_map(lambda leaf: leaf if leaf is None else next(remaining), like)
 
 
 def _vectors(like: Any, tree: Any, what: str) -> list[Array]:
     """The leaves of `tree`, with the shapes and dtypes of the values in `like`."""
     vectors = []
     for value, leaf in zip(leaves(like), leaves_like(like, tree, what), strict=True):
+        if value is None:
+            continue
         vector = (
             leaf
             if is_tracked(leaf) and current_mode().recording

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+_NESTS = (list, tuple, dict)
+
 
 def is_numbers(tree: Any) -> bool:
     """Whether `tree` is a list of plain numbers, or an even nest of such: one array."""
@@ -28,7 +30,7 @@ def tree_map(
     function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
 ) -> Any:
     """The same nest, with `function` applied to each leaf."""
-    if not isinstance(tree, list | tuple | dict) or (is_leaf and is_leaf(tree)):
+    if not isinstance(tree, _NESTS) or (is_leaf and is_leaf(tree)):
         return function(tree)
     if isinstance(tree, dict):
         return {key: tree_map(function, item, is_leaf) for key, item in tree.items()}
@@ -39,6 +41,8 @@ def tree_map(
 
 def leaves(tree: Any) -> list[Any]:
     """The leaves of `tree`, in the order in which `tree_map` visits them."""
+    if not isinstance(tree, _NESTS):
+        return [tree]
     found: list[Any] = []
     tree_map(found.append, tree)
     return found

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .arrays import Array, Shape, Traced, as_array, floating, read_only, sole_owner
-from .modes import Access, current_mode
+from .modes import DEFAULT_MODE, Access, current_mode
 from .registry import BUILTIN, NO_GRADIENT, NUMPY, numpy_name
 from .sweep import Sweep
 from .tree import leaves, tree_map
@@ -26,6 +26,18 @@ Axes = int | tuple[int, ...] | None
 
 # A value is always younger than its inputs, so age is a topological order.
 next_index = count().__next__
+_getitem = np.ndarray.__getitem__
+_float64, _FLOATS = np.float64, (float, np.float64)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Value]:
+    """The method that ndarray has for this NumPy function."""
+
+    def method(self: Value, *args: Any, **kwargs: Any) -> Value:
+        return _dispatch(function, (self, *args), kwargs)  # type: ignore[no-any-return]
+
+    method.__name__, method.__doc__ = function.__name__, f"As `{numpy_name(function)}`."
+    return method
 
 
 class Value:
@@ -41,7 +53,9 @@ class Value:
     __pandas_priority__ = 10_000  # `series * value` is ours to answer
 
     _data: Array
-    _lent: Array  # the caller's copy of _data, which is the truth while it is out
+    # The caller's copy of _data, which is the truth while it is out. Or, if it is read-only,
+    # the argument of a transform, which is not copied until an op needs all of it.
+    _lent: Array
     _grad: Array
     _lent_grad: Array
     _tracked: bool
@@ -64,8 +78,8 @@ class Value:
     ) -> None:
         if dtype is not None and np.dtype(dtype).kind not in ("f" if requires_grad else "fiub"):
             raise TypeError(f"a Value that takes a gradient is real floating point, not {dtype}")
-        if type(data) is float and dtype is None:
-            self._data = np.float64(data)
+        if dtype is None and type(data) in _FLOATS:
+            self._data = _float64(data)
         else:
             array = as_array(_constant(data, "Value(v)"), dtype, copy=True)
             self._data = floating(array) if requires_grad else array
@@ -83,7 +97,8 @@ class Value:
 
     def _read(self) -> Array:
         """The current numbers, in an array that will never change."""
-        return self._state()._settle()
+        state = self if current_mode().trace is None else self._state()
+        return state._data if state._lent is None else state._settle()
 
     def _settle(self) -> Array:
         if self._lent is not None:
@@ -91,15 +106,17 @@ class Value:
                 self._data, self._lent = self._lent, None
             elif (lent := self._lent) is not None:
                 self._data = lent.copy()
+                self._lent = lent if lent.flags.writeable else None
         return self._data
 
     def _write(self, array: Array) -> None:
-        state = self._state()
+        state = self if current_mode().trace is None else self._state()
         state._data, state._lent = array, None
 
     def _read_grad(self) -> Array:
         """The gradient, or None if there is none yet. Use it at once: it may be on loan."""
-        return self._state("read grad")._settle_grad()
+        state = self if current_mode().trace is None else self._state("read grad")
+        return state._grad if state._lent_grad is None else state._settle_grad()
 
     def _settle_grad(self) -> Array:
         lent = self._lent_grad
@@ -107,7 +124,7 @@ class Value:
         return self._grad if lent is None or (self._grad is None and not lent.any()) else lent
 
     def _write_grad(self, gradient: Array) -> None:
-        state = self._state("write grad")
+        state = self if current_mode().trace is None else self._state("write grad")
         state._grad, state._lent_grad = gradient, None
 
     def _escape(self, how: str) -> None:
@@ -120,8 +137,12 @@ class Value:
     @property
     def data(self) -> NDArray[Any]:
         """The numbers: an array, or a NumPy scalar. Changes do not reach graphs already built."""
+        if type(self._data) is _float64 and current_mode() is DEFAULT_MODE:
+            return self._data  # type: ignore[return-value]
         self._escape(".data")
         state = self._state()
+        if state._lent is not None and not state._lent.flags.writeable:
+            state._settle()
         if state._lent is None:
             if not state._data.ndim:
                 return state._data  # type: ignore[no-any-return]
@@ -130,6 +151,9 @@ class Value:
 
     @data.setter
     def data(self, data: Any) -> None:
+        if type(data) is type(self._data) is _float64 and current_mode().trace is None:
+            self._data = data
+            return
         state = self._state()
         if data is state._lent and data is not None:  # `v.data -= step` has done its work
             return
@@ -146,7 +170,9 @@ class Value:
     @property
     def grad(self) -> NDArray[Any]:
         """The gradient: zero until `backward()` reaches it, None if it takes no gradient."""
-        state = self._state("read grad")
+        state = self if current_mode().trace is None else self._state("read grad")
+        if type(state._grad) is _float64:
+            return state._grad  # type: ignore[return-value]
         if state._lent_grad is None:
             if state._grad is not None:
                 if not state._grad.ndim:  # as a scalar, since a 0-d array could be written to
@@ -161,7 +187,9 @@ class Value:
 
     @grad.setter
     def grad(self, gradient: Any) -> None:
-        if gradient is not None:
+        if type(gradient) in (int, float) and type(self._data) is _float64:
+            gradient = _float64(gradient)
+        elif gradient is not None:
             gradient = as_array(_constant(gradient, "v.grad = w"), self.dtype, copy=True)
             if gradient.shape != self.shape:
                 if gradient.ndim:
@@ -208,17 +236,19 @@ class Value:
             )
         sweep = Sweep([self])
         gradients = sweep.run({self: seed})
+        trace = current_mode().trace
         for leaf in sweep.leaves:
-            found = gradients.pop(leaf)
-            if found.shape != leaf.shape:
+            found = gradients[leaf]
+            if found.shape != (leaf if trace is None else leaf._state())._data.shape:
                 raise RuntimeError(f"a value changed shape from {found.shape} after it was used")
-            if leaf._tracked:
-                earlier = leaf._read_grad()
-                gradients[leaf] = found if earlier is None else earlier + found
-        tracing = current_mode().trace is not None
+            if not leaf._tracked:
+                del gradients[leaf]
+            elif (earlier := leaf._read_grad()) is not None:
+                gradients[leaf] = earlier + found
+        if trace is not None:
+            gradients = {value._state("write grad"): found for value, found in gradients.items()}
         for value, found in gradients.items():
-            state = value._state("write grad") if tracing else value
-            state._grad, state._lent_grad = found, None
+            value._grad, value._lent_grad = found, None
 
     # Leaving the graph
 
@@ -254,11 +284,14 @@ class Value:
     if not TYPE_CHECKING:  # or type checkers would take `array @ value` for an array
 
         def __array__(self, dtype=None, copy=None):
-            instead = (
-                "`array @ v` for array.dot(v), np.stack([v, w]) for np.array([v, w]), "
-                "np.take(array, indices) for array[v], v itself for np.asarray(v), or v.data"
-            )
-            return np.array(_constant(self, "making a plain array of a Value", instead), dtype)
+            if self._tracked:
+                raise TypeError(
+                    "making a plain array of a Value would drop the gradient. For the numbers "
+                    "alone, write v.data. To keep it, write `array @ v` for array.dot(v), "
+                    "np.stack([v, w]) for np.array([v, w]), np.take(array, indices) for array[v], "
+                    "df.to_numpy() @ v for df @ v, and v itself for np.asarray(v)."
+                )
+            return np.array(_constant(self, "np.asarray(v)"), dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._op is not None:
@@ -307,12 +340,12 @@ class Value:
     @property
     def shape(self) -> Shape:
         """The length of each axis."""
-        return self._state()._data.shape  # type: ignore[no-any-return]
+        return (self if current_mode().trace is None else self._state())._data.shape  # type: ignore[no-any-return]
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The type of the elements."""
-        return self._state()._data.dtype  # type: ignore[no-any-return]
+        return (self if current_mode().trace is None else self._state())._data.dtype  # type: ignore[no-any-return]
 
     @property
     def ndim(self) -> int:
@@ -343,7 +376,7 @@ class Value:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, key: Any) -> Value:
-        return _call(np.ndarray.__getitem__, self, key)
+        return NUMPY[_getitem](self, key)  # type: ignore[no-any-return]
 
     def __setitem__(self, key: Any, item: Any) -> None:
         raise TypeError(
@@ -354,46 +387,57 @@ class Value:
     # Operators. `v += w` makes a new value, as it does for a Python float.
 
     def __add__(self, other: Any) -> Value:
-        return BUILTIN["add"].apply((self, other))
+        return BUILTIN["add"].between(self, other)
 
     def __radd__(self, other: Any) -> Value:
-        return BUILTIN["add"].apply((other, self))
+        return BUILTIN["add"].between(other, self)
 
     def __sub__(self, other: Any) -> Value:
-        return BUILTIN["subtract"].apply((self, other))
+        return BUILTIN["subtract"].between(self, other)
 
     def __rsub__(self, other: Any) -> Value:
-        return BUILTIN["subtract"].apply((other, self))
+        return BUILTIN["subtract"].between(other, self)
+
+    def __isub__(self, other: Any) -> Value:
+        # `p -= lr * p.grad` under no_grad() is PyTorch's update. Here it would change nothing.
+        if (
+            not current_mode().recording
+            and not isinstance(other, Value)
+            and self._op is None
+            and self._read_grad() is not None
+        ):
+            raise RuntimeError("`p -= step` makes a new value; to update p, write `p.data -= step`")
+        return self - other  # type: ignore[no-any-return]
 
     def __mul__(self, other: Any) -> Value:
-        return BUILTIN["multiply"].apply((self, other))
+        return BUILTIN["multiply"].between(self, other)
 
     def __rmul__(self, other: Any) -> Value:
-        return BUILTIN["multiply"].apply((other, self))
+        return BUILTIN["multiply"].between(other, self)
 
     def __truediv__(self, other: Any) -> Value:
-        return BUILTIN["divide"].apply((self, other))
+        return BUILTIN["divide"].between(self, other)
 
     def __rtruediv__(self, other: Any) -> Value:
-        return BUILTIN["divide"].apply((other, self))
+        return BUILTIN["divide"].between(other, self)
 
     def __pow__(self, other: Any) -> Value:
-        return BUILTIN["power"].apply((self, other))
+        return BUILTIN["power"].between(self, other)
 
     def __rpow__(self, other: Any) -> Value:
-        return BUILTIN["power"].apply((other, self))
+        return BUILTIN["power"].between(other, self)
 
     def __mod__(self, other: Any) -> Value:
-        return BUILTIN["remainder"].apply((self, other))
+        return BUILTIN["remainder"].between(self, other)
 
     def __rmod__(self, other: Any) -> Value:
-        return BUILTIN["remainder"].apply((other, self))
+        return BUILTIN["remainder"].between(other, self)
 
     def __matmul__(self, other: Any) -> Value:
-        return BUILTIN["matmul"].apply((self, other))
+        return BUILTIN["matmul"].between(self, other)
 
     def __rmatmul__(self, other: Any) -> Value:
-        return BUILTIN["matmul"].apply((other, self))
+        return BUILTIN["matmul"].between(other, self)
 
     def __neg__(self) -> Value:
         return BUILTIN["negative"].apply((self,))
@@ -466,103 +510,21 @@ class Value:
         """The logarithm of `softmax`, without its underflow."""
         return BUILTIN["log_softmax"].apply((self,), {"axis": axis})
 
-    def sum(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.sum`."""
-        return _call(np.sum, self, *args, **kwargs)
+    sum, mean, prod = _method(np.sum), _method(np.mean), _method(np.prod)
+    max, min, var, std = _method(np.max), _method(np.min), _method(np.var), _method(np.std)
+    cumsum, cumprod, clip = _method(np.cumsum), _method(np.cumprod), _method(np.clip)
+    dot, trace, diagonal = _method(np.dot), _method(np.trace), _method(np.diagonal)
+    take, repeat, squeeze = _method(np.take), _method(np.repeat), _method(np.squeeze)
+    swapaxes, ravel, flatten = _method(np.swapaxes), _method(np.ravel), _method(np.ravel)
 
-    def mean(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.mean`."""
-        return _call(np.mean, self, *args, **kwargs)
-
-    def prod(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.prod`."""
-        return _call(np.prod, self, *args, **kwargs)
-
-    def max(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.max`."""
-        return _call(np.max, self, *args, **kwargs)
-
-    def min(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.min`."""
-        return _call(np.min, self, *args, **kwargs)
-
-    def var(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.var`."""
-        return _call(np.var, self, *args, **kwargs)
-
-    def std(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.std`."""
-        return _call(np.std, self, *args, **kwargs)
-
-    def cumsum(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.cumsum`."""
-        return _call(np.cumsum, self, *args, **kwargs)
-
-    def cumprod(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.cumprod`."""
-        return _call(np.cumprod, self, *args, **kwargs)
-
-    def clip(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.clip`."""
-        return _call(np.clip, self, *args, **kwargs)
-
-    def dot(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.dot`."""
-        return _call(np.dot, self, *args, **kwargs)
-
-    def trace(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.trace`."""
-        return _call(np.trace, self, *args, **kwargs)
-
-    def diagonal(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.diagonal`."""
-        return _call(np.diagonal, self, *args, **kwargs)
-
-    def take(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.take`."""
-        return _call(np.take, self, *args, **kwargs)
-
-    def repeat(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.repeat`."""
-        return _call(np.repeat, self, *args, **kwargs)
-
-    def squeeze(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.squeeze`."""
-        return _call(np.squeeze, self, *args, **kwargs)
-
-    def swapaxes(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.swapaxes`."""
-        return _call(np.swapaxes, self, *args, **kwargs)
-
-    def ravel(self, *args: Any, **kwargs: Any) -> Value:
-        """As `np.ravel`."""
-        return _call(np.ravel, self, *args, **kwargs)
-
-    def argmax(self, *args: Any, **kwargs: Any) -> Any:
-        """As `np.argmax`; a plain array."""
-        return np.argmax(self._read(), *args, **kwargs)
-
-    def argmin(self, *args: Any, **kwargs: Any) -> Any:
-        """As `np.argmin`; a plain array."""
-        return np.argmin(self._read(), *args, **kwargs)
-
-    def argsort(self, *args: Any, **kwargs: Any) -> Any:
-        """As `np.argsort`; a plain array."""
-        return np.argsort(self._read(), *args, **kwargs)
-
-    def any(self, *args: Any, **kwargs: Any) -> Any:
-        """As `np.any`; a plain array."""
-        return np.any(self._read(), *args, **kwargs)
-
-    def all(self, *args: Any, **kwargs: Any) -> Any:
-        """As `np.all`; a plain array."""
-        return np.all(self._read(), *args, **kwargs)
-
-    def round(self, *args: Any, **kwargs: Any) -> Any:
-        """As `np.round`; a plain array."""
-        return np.round(self._read(), *args, **kwargs)
-
-    flatten = ravel
+    # These give plain arrays.
+    argmax: Callable[..., Any] = _method(np.argmax)
+    argmin: Callable[..., Any] = _method(np.argmin)
+    argsort: Callable[..., Any] = _method(np.argsort)
+    nonzero: Callable[..., Any] = _method(np.nonzero)
+    any: Callable[..., Any] = _method(np.any)
+    all: Callable[..., Any] = _method(np.all)
+    round: Callable[..., Any] = _method(np.round)
 
     def reshape(self, *shape: Any, order: str = "C") -> Value:
         """As `np.reshape`; the lengths may be given one by one."""
@@ -633,11 +595,17 @@ def _constant(item: Any, action: str, instead: str = "v.data or v.detach()") -> 
     return item._read()
 
 
+def _numbers(item: Any) -> Any:
+    return read_only(item._read()) if isinstance(item, Value) else item
+
+
 def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Value:
     return NUMPY[function](*args, **kwargs)  # type: ignore[no-any-return]
 
 
 def _dispatch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if function in NUMPY and "out" not in kwargs and type(function) is not np.ufunc:
+        return NUMPY[function](*args, **kwargs)
     ufunc = getattr(function, "__self__", function)  # np.add.reduce belongs to np.add
     if kwargs.pop("out", None) is not None or function.__name__ == "at":
         raise TypeError(
@@ -647,10 +615,8 @@ def _dispatch(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -
     if function in NUMPY and not (kwargs and isinstance(function, np.ufunc)):
         return NUMPY[function](*args, **kwargs)
     if function in NO_GRADIENT or not any(map(is_tracked, leaves((args, kwargs)))):
-        args, kwargs = tree_map(
-            lambda x: read_only(x._read()) if isinstance(x, Value) else x, (args, kwargs)
-        )
-        return function(*args, **kwargs)
+        args = [tree_map(_numbers, arg) for arg in args]
+        return function(*args, **(kwargs and tree_map(_numbers, kwargs)))
     name = numpy_name(ufunc) + ("" if ufunc is function else f".{function.__name__}")
     if function in NUMPY:
         raise TypeError(f"{name} does not take {', '.join(kwargs)}= on a Value")

@@ -11,20 +11,38 @@ from ..core.op import op
 from ..core.value import Axes
 from .reductions import restore_axes
 
+# Past the cap the quotient rounds to 1 anyway. As arrays, NumPy need not convert them each time.
+_ONE_AND_CAP = {np.dtype(t): (np.array(1, t), np.array(50, t)) for t in (np.float32, np.float64)}
 
-@op(lambda g, out, x: g * (out * (1 - out)))
+
+def _sigmoid_rule(g: Array, out: Array, x: Array) -> Array:
+    if type(g) is not np.ndarray or type(out) is not np.ndarray or out.dtype not in _ONE_AND_CAP:
+        return g * (out * (1 - out))
+    slope = _ONE_AND_CAP[out.dtype][0] - out
+    slope *= out
+    slope *= g
+    return slope
+
+
+@op(_sigmoid_rule)
 def sigmoid(x: Array) -> Array:
     """The logistic function, 1 / (1 + exp(-x))."""
-    x = floating(x)
-    # Past the cap the quotient rounds to 1 anyway. This form is exact in both tails.
-    e = np.exp(np.minimum(x, 50 if x.dtype.itemsize > 2 else 10))
-    return e / (1 + e)
+    # e / (1 + e) is exact in both tails.
+    if type(x) is not np.ndarray or x.dtype not in _ONE_AND_CAP:
+        x = floating(x)
+        e = np.exp(np.minimum(x, 50 if x.itemsize > 2 else 10))
+        return e / (1 + e)
+    one, cap = _ONE_AND_CAP[x.dtype]
+    e = np.minimum(x, cap)
+    np.exp(e, e)
+    e /= e + one
+    return e
 
 
 @op(lambda g, out, x: g * (x > 0))
 def relu(x: Array) -> Array:
     """max(x, 0), with slope 0 at 0."""
-    return np.maximum(x, 0)
+    return x if type(x) is np.float64 and x > 0 else np.maximum(x, 0)
 
 
 @op(lambda g, out, x: g * sigmoid(x))

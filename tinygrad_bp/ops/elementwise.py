@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, as_array
+from ..core.arrays import NUMBERS, Array, as_array, surely_none
 from ..core.op import Op, Rule, op
 from ..core.registry import implements
 from ..core.value import Value, plain
 from .activations import sigmoid
+from .reductions import refuse
 
 LN2, LN10 = math.log(2), math.log(10)
 
@@ -28,7 +29,7 @@ def nonzero(x: Array) -> Array:
 
 
 def _power_by_base(g: Array, out: Array, x: Array, y: Array) -> Array:
-    if type(y) not in (int, float):
+    if type(y) not in NUMBERS:
         return g * y * (x + ((x == 0) & (y == 0))) ** (y - 1.0)  # x**0 is flat at 0 as well
     if y == 0:
         return np.zeros(g.shape, g.dtype)
@@ -40,7 +41,7 @@ def _power_by_exponent(g: Array, out: Array, x: Array, y: Array) -> Array:
 
 
 def _share(g: Array, loses: Array, ties: Array) -> Array:
-    return np.where(loses, 0, np.where(ties, g * 0.5, g))
+    return np.where(loses, 0, g if surely_none(ties) else np.where(ties, g * 0.5, g))
 
 
 # On NumPy scalars an operator is several times faster than its ufunc.
@@ -60,7 +61,7 @@ _ufunc(np.remainder, lambda g, out, x, y: g, lambda g, out, x, y: -g * np.rint((
 _ufunc(np.fmod, lambda g, out, x, y: g, lambda g, out, x, y: -g * np.rint((x - out) / y))
 
 power = _ufunc(np.power, _power_by_base, _power_by_exponent, forward=operator.pow)
-_ufunc(np.float_power, _power_by_base, _power_by_exponent)
+float_power = _ufunc(np.float_power, _power_by_base, _power_by_exponent)
 _ufunc(np.square, lambda g, out, x: g * 2 * x)
 _ufunc(np.reciprocal, lambda g, out, x: -g * out * out)
 _ufunc(np.sqrt, lambda g, out, x: g / (2 * out))
@@ -144,8 +145,8 @@ def astype(x: Array, *, dtype: np.dtype[Any]) -> Array:
 
 where.elementwise = astype.elementwise = where.masks = True
 where.selects = lambda condition, position: np.logical_xor(condition, position == 2)
-for _grows, _position in [(exp, 0), (exp2, 0), (expm1, 0), (sinh, 0), (cosh, 0), (power, 1)]:
-    _grows.masks, _grows.overflows = True, _position
+for _grows in (exp, exp2, expm1, sinh, cosh, power, float_power):
+    _grows.masks, _grows.overflows = True, len(_grows.rules) - 1  # by its exponent
 
 
 @implements(np.where)
@@ -155,8 +156,15 @@ def _where(condition: Array, *choices: Array) -> Array:
 
 @implements(np.clip)
 def _clip(
-    a: Array, a_min: Array = None, a_max: Array = None, *, min: Array = None, max: Array = None
+    a: Array,
+    a_min: Array = None,
+    a_max: Array = None,
+    out: None = None,
+    *,
+    min: Array = None,
+    max: Array = None,
 ) -> Array:
+    refuse("clip", out=out)
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     a = a if low is None else np.maximum(a, low)
     return a if high is None else np.minimum(a, high)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ..core.arrays import Array, Shape, as_array
+from ..core.modes import current_mode
 from ..core.op import op
 from ..core.registry import implements
 from ..core.value import Value, is_tracked, plain
@@ -25,6 +27,8 @@ def along(axis: int, index: Any) -> Key:
 
 
 def _filled(key: Key, arrays: Sequence[Array]) -> Key:
+    if not arrays:
+        return key
     remaining = iter(arrays)
     return tuple(next(remaining) if isinstance(part, str) else part for part in key)
 
@@ -41,7 +45,7 @@ def getitem(x: Array, *arrays: Array, key: Key) -> Array:
 @op(lambda g, out, x, *arrays, key, shape: [getitem(g, *arrays, key=key)], variadic=True)
 def scatter(x: Array, *arrays: Array, key: Key, shape: Shape) -> Array:
     """Zeros of `shape`, with `x` added at the indexed places: the transpose of `getitem`."""
-    out = np.zeros(shape, x.dtype)
+    out = np.zeros_like(x, shape=shape, order="C")
     if any(array.dtype != bool for array in arrays):  # a place may be named twice
         np.add.at(out, _filled(key, arrays), x)
     else:
@@ -61,7 +65,29 @@ def _add_at(total: Array, g: Array, *arrays: Array, key: Key) -> None:
         np.add.at(total, _filled(key, arrays), g)
 
 
-getitem.adds_into = _add_at
+def _pull_reads(total: Array, reads: Sequence[tuple[Value, Array]]) -> Array:
+    """`total` plus the gradient of each read of one array, in time linear in what was read."""
+    x = reads[0][0]._saved[0]
+    gs = [g for _, g in reads]
+    if current_mode().trace is None and Value not in map(type, (total, *gs)):
+        total = np.zeros(x.shape, x.dtype) if total is None else np.array(total, order="C")
+        for node, g in reads:
+            _add_at(total, g, *node._saved[1:], **node._params)
+        return total
+    # Nothing may be written in place, so many small reads become one scatter.
+    if len(reads) * x.size > 8 * (x.size + sum(g.size for g in gs)):
+        numbered = np.arange(x.size).reshape(x.shape)
+        places = [getitem(numbered, *node._saved[1:], **node._params).ravel() for node, _ in reads]
+        joined = np.concatenate([g.ravel() for g in gs])
+        flat = scatter(joined, np.concatenate(places), key=(ARRAY,), shape=(x.size,))
+        parts = [flat.reshape(x.shape)]
+    else:
+        parts = [scatter(g, *node._saved[1:], **node._params, shape=x.shape) for node, g in reads]
+    return sum(parts[1:], parts[0] if total is None else total + parts[0])
+
+
+getitem.pull_reads = _pull_reads
+_PLAIN_BOUNDS = {int, type(None)}
 
 
 def _indices(index: Any) -> Array:
@@ -71,7 +97,7 @@ def _indices(index: Any) -> Array:
             "or np.take(array, indices) to look values up"
         )
     array = as_array(plain(index))
-    if not array.size and isinstance(index, list | tuple):
+    if not array.size and isinstance(index, list | tuple | range):
         return array.astype(np.intp)
     if array.dtype.kind == "f":
         raise TypeError(f"an index must be integer or boolean, not {array.dtype}")
@@ -83,13 +109,13 @@ def _getitem(x: Array, index: Any) -> Array:
     key: list[Any] = []
     arrays = []
     for part in index if isinstance(index, tuple) else (index,):
-        if part is None or part is ... or isinstance(part, int | np.integer):
-            key.append(part)
-        elif isinstance(part, slice):
+        if type(part) is slice:
             bounds = (part.start, part.stop, part.step)
-            key.append(
-                slice(*(None if bound is None else plain(bound).__index__() for bound in bounds))
-            )
+            if not _PLAIN_BOUNDS.issuperset(map(type, bounds)):
+                part = slice(*(x if x is None else operator.index(plain(x)) for x in bounds))
+            key.append(part)
+        elif isinstance(part, (int, np.integer)) or part is None or part is ...:
+            key.append(part)
         else:
             key.append(ARRAY)
             arrays.append(_indices(part))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from string import ascii_letters
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from ..core.arrays import Array
+from ..core.arrays import Array, Shape
 from ..core.op import op
 from ..core.registry import implements
 from .reductions import refuse
-from .shapes import hollow, operand
+from .shapes import hollow, operand, reshape, transpose
 
 Term = tuple[Array, list[Hashable]]  # an operand, and a label for each of its axes
 
@@ -26,7 +27,7 @@ def _rows(x: Array) -> Array:
 
 def _matmul_by_left(g: Array, out: Array, a: Array, b: Array) -> Array:
     if b.ndim == 1:
-        return g[..., None] * b
+        return g * b if a.ndim == 1 else g[..., None] * b
     if b.ndim == 2:
         return g @ b.T
     return (b @ g[..., None])[..., 0] if a.ndim == 1 else g @ b.mT
@@ -87,24 +88,8 @@ implements(np.vdot)(lambda a, b: operand(a).ravel() @ operand(b).ravel())
 def _einsum(*args: Any, optimize: Any = False, dtype: Any = None) -> Array:
     subscripts, operands = (args[0], args[1:]) if isinstance(args[0], str) else _spelled(args)
     arrays = [operand(x) if dtype is None else operand(x).astype(dtype) for x in operands]
-    common = np.result_type(*(x.dtype for x in arrays))
-    shapes = [hollow(x.shape) for x in arrays]
-    path = np.einsum_path(subscripts, *shapes, optimize="greedy")[0][1:]  # also checks the call
-
-    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
-    labels = [_labels(text, x.ndim) for text, x in zip(given.split(","), arrays, strict=True)]
-    sizes: dict[Hashable, int] = {}
-    for x, own in zip(arrays, labels, strict=True):
-        sizes.update(
-            (label, n) for label, n in zip(own, x.shape, strict=True) if sizes.get(label, 1) == 1
-        )
-    if not arrow:
-        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
-    batch_axes = sum(isinstance(label, int) for label in sizes)
-    if batch_axes and "..." not in wanted:
-        raise ValueError(f"np.einsum: the output of {subscripts!r} has no '...' for the batch axes")
-    result = _labels(wanted, len(wanted.replace("...", "")) + batch_axes)
-
+    common = np.result_type(*[x.dtype for x in arrays])
+    labels, sizes, result, path = _plan(subscripts, tuple([x.shape for x in arrays]))
     terms = [
         _distinct(x if x.dtype == common else x.astype(common), own, sizes)
         for x, own in zip(arrays, labels, strict=True)
@@ -117,7 +102,29 @@ def _einsum(*args: Any, optimize: Any = False, dtype: Any = None) -> Array:
             chosen.append(_contract(left, right, needed))
         terms += chosen
     array, own = _summed(terms[0], set(result))
+    if own == result and all(array is not x for x in operands):
+        return array
     return array.transpose([own.index(label) for label in result])
+
+
+@lru_cache(maxsize=256)
+def _plan(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[Any, ...]:
+    """The labels of each operand, their lengths, those of the result, and an order of products."""
+    path = np.einsum_path(subscripts, *map(hollow, shapes), optimize="greedy")[0][1:]  # checks too
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    labels = [_labels(text, len(x)) for text, x in zip(given.split(","), shapes, strict=True)]
+    sizes: dict[Hashable, int] = {}
+    for shape, own in zip(shapes, labels, strict=True):
+        pairs = set(zip(own, shape, strict=True))
+        if len(pairs) > len(set(own)):
+            raise ValueError(f"np.einsum: the repeated axes of shape {shape} differ in length")
+        sizes.update((label, n) for label, n in pairs if sizes.get(label, 1) == 1)
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in given if c.isalpha() and given.count(c) == 1))
+    batch_axes = sum(isinstance(label, int) for label in sizes)
+    if batch_axes and "..." not in wanted:
+        raise ValueError(f"np.einsum: the output of {subscripts!r} has no '...' for the batch axes")
+    return labels, sizes, _labels(wanted, len(wanted.replace("...", "")) + batch_axes), path
 
 
 def _spelled(args: Sequence[Any]) -> tuple[str, Sequence[Any]]:
@@ -138,6 +145,8 @@ def _labels(text: str, ndim: int) -> list[Hashable]:
 
 def _distinct(x: Array, labels: list[Hashable], sizes: dict[Hashable, int]) -> Term:
     """The term with each label once, and without the axes that only broadcast."""
+    if len(set(labels)) == len(labels) and x.shape == tuple(map(sizes.get, labels)):
+        return x, labels
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             first = labels.index(label)
@@ -150,28 +159,48 @@ def _distinct(x: Array, labels: list[Hashable], sizes: dict[Hashable, int]) -> T
 
 def _summed(term: Term, needed: set[Hashable]) -> Term:
     x, labels = term
+    if needed.issuperset(labels):
+        return term
     axes = tuple(at for at, label in enumerate(labels) if label not in needed)
-    return (x.sum(axis=axes) if axes else x), [label for label in labels if label in needed]
+    return x.sum(axis=axes), [label for label in labels if label in needed]
 
 
 def _contract(left: Term, right: Term, needed: set[Hashable]) -> Term:
     """Multiply two terms, and sum over the labels that are not `needed`."""
-    (a, of_a), (b, of_b) = (
-        _summed(left, needed | set(right[1])),
-        _summed(right, needed | set(left[1])),
+    a, of_a = _summed(left, needed.union(right[1]))
+    b, of_b = _summed(right, needed.union(left[1]))
+    for_a, for_b, multiply, shape, labels = _layout(
+        tuple(of_a), tuple(of_b), a.shape + b.shape, frozenset(needed)
     )
-    sizes = dict(zip(of_a + of_b, a.shape + b.shape, strict=True))
+    return _arranged(multiply(_arranged(a, *for_a), _arranged(b, *for_b)), None, shape), [*labels]
+
+
+@lru_cache(maxsize=256)
+def _layout(
+    of_a: tuple[Hashable, ...], of_b: tuple[Hashable, ...], lengths: Shape, needed: frozenset[Any]
+) -> tuple[Any, ...]:
+    """How to arrange two terms as stacks of matrices, and what their product then holds."""
+    sizes = dict(zip(of_a + of_b, lengths, strict=True))
     batch = [label for label in of_a if label in of_b and label in needed]
     inner = [label for label in of_a if label in of_b and label not in needed]
     rows = [label for label in of_a if label not in of_b]
     columns = [label for label in of_b if label not in of_a]
 
-    def as_matrices(x: Array, own: list[Hashable], *groups: list[Hashable]) -> Array:
-        x = x.transpose([own.index(label) for group in groups for label in group])
-        return x.reshape(
-            [math.prod(sizes[label] for label in group) for group in groups[not batch :]]
-        )
+    def as_matrices(own: tuple[Hashable, ...], *groups: list[Hashable]) -> tuple[Any, Shape]:
+        axes = tuple(own.index(label) for group in groups for label in group)
+        shape = tuple(math.prod(sizes[label] for label in group) for group in groups[not batch :])
+        return None if list(axes) == sorted(axes) else axes, shape
 
-    a, b = as_matrices(a, of_a, batch, rows, inner), as_matrices(b, of_b, batch, inner, columns)
     labels = batch + rows + columns
-    return (a @ b if inner else a * b).reshape([sizes[label] for label in labels]), labels
+    return (
+        as_matrices(of_a, batch, rows, inner),
+        as_matrices(of_b, batch, inner, columns),
+        operator.matmul if inner else operator.mul,
+        tuple(sizes[label] for label in labels),
+        labels,
+    )
+
+
+def _arranged(x: Array, axes: tuple[int, ...] | None, shape: Shape) -> Array:
+    x = x if axes is None else transpose(x, axes=axes)
+    return x if x.shape == shape else reshape(x, shape=shape)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..core.arrays import Array, Shape, floating
+from ..core.arrays import Array, Shape, floating, surely_none
 from ..core.op import Op, op
 from ..core.registry import implements
 from ..core.value import Axes
@@ -18,11 +18,13 @@ from .shapes import operand
 
 
 def axes_of(ndim: int, axis: Axes) -> tuple[int, ...]:
+    if type(axis) is int:
+        return (normalize_axis_index(axis, ndim),)
     return tuple(range(ndim)) if axis is None else normalize_axis_tuple(axis, ndim)
 
 
 def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
-    return tuple(1 if at in axes else size for at, size in enumerate(shape))
+    return tuple([1 if at in axes else size for at, size in enumerate(shape)])
 
 
 def restore_axes(reduced: Array, shape: Shape, axis: Axes) -> Array:
@@ -33,15 +35,24 @@ def restore_axes(reduced: Array, shape: Shape, axis: Axes) -> Array:
 
 
 def _sum_rule(g: Array, out: Array, x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
-    return np.broadcast_to(restore_axes(g, x.shape, axis), x.shape)
+    g = restore_axes(g, x.shape, axis)
+    if type(x) is np.ndarray and x.size <= 1024 and type(g) in (np.ndarray, x.dtype.type):
+        filled = np.empty(x.shape, x.dtype)  # for so few, quicker than setting up a view
+        filled[...] = g
+        return filled
+    return np.broadcast_to(g, x.shape)
 
 
 def _extreme_rule(
     g: Array, out: Array, x: Array, axis: Axes = None, keepdims: bool = False
 ) -> Array:
-    hits = ((x == restore_axes(out, x.shape, axis)) | np.isnan(x)).astype(x.dtype)
-    shares = hits / np.maximum(hits.sum(axis=axis, keepdims=True), 1)
-    return restore_axes(g, x.shape, axis) * shares
+    hits = x == restore_axes(out, x.shape, axis)
+    if not surely_none(np.isnan(out)):
+        hits = hits | np.isnan(x)
+    g = restore_axes(g, x.shape, axis)
+    if type(hits) is not np.ndarray or np.count_nonzero(hits) > out.size:  # ties share
+        g = g / hits.sum(axis=axis, keepdims=True).astype(x.dtype)
+    return g * hits
 
 
 def _shift(x: Array, by: int, axis: int, fill: float) -> Array:
@@ -61,6 +72,8 @@ def product_of_others(x: Array) -> Array:
 
 
 def _prod_rule(g: Array, out: Array, x: Array, axis: Axes = None, keepdims: bool = False) -> Array:
+    if type(x) is np.ndarray and (np.isfinite(out) & (abs(out) >= np.finfo(x.dtype).tiny)).all():
+        return restore_axes(g, x.shape, axis) * (restore_axes(out, x.shape, axis) / x)
     axes = axes_of(x.ndim, axis) if x.ndim else ()
     kept = x.ndim - len(axes)
     moved = np.moveaxis(x, axes, range(kept, x.ndim))
@@ -131,6 +144,8 @@ def _implement_arithmetic(function: Callable[..., Any], reduction: Op, combine: 
         a: Array, axis: Axes = None, dtype: Any = None, out: None = None, keepdims: bool = False,
         initial: Any = None, where: Any = True,
     ) -> Array:  # fmt: skip
+        if dtype is out is initial is None and where is True:
+            return reduction(a, axis=axis, keepdims=keepdims)
         refuse(reduction.name, out=out)
         return _reduce(
             reduction, combine, combine.identity, _cast(a, dtype), axis, keepdims, initial, where
@@ -170,7 +185,8 @@ _implement_scan(np.cumprod, cumprod)
 
 def _count(a: Array, axis: Axes, keepdims: bool, where: Any) -> Array:
     if where is True:
-        return math.prod(a.shape[at] for at in axes_of(a.ndim, axis))
+        shape = a.shape
+        return math.prod([shape[at] for at in axes_of(len(shape), axis)])
     return np.broadcast_to(where, a.shape).sum(axis=axis, keepdims=keepdims).astype(a.dtype)
 
 
@@ -188,7 +204,9 @@ def _mean(
     a = floating(_cast(a, dtype))
     if a.dtype == np.float16:  # its sum would overflow
         return _mean(a, axis, np.float32, None, keepdims, where=where).astype(np.float16)
-    return np.sum(a, axis, keepdims=keepdims, where=where) / _count(a, axis, keepdims, where)
+    return _reduce(sum_, np.add, 0, a, axis, keepdims, None, where) / _count(
+        a, axis, keepdims, where
+    )
 
 
 @implements(np.average)

@@ -67,7 +67,7 @@ def _reshape(
     a: Array, shape: Any = None, order: str = "C", *, newshape: Any = None, copy: Any = None
 ) -> Array:
     shape = newshape if shape is None else shape
-    shape = tuple(shape) if np.iterable(shape) else (shape,)
+    shape = (shape,) if type(shape) is int or not np.iterable(shape) else tuple(shape)
     if order not in ("C", "F"):
         raise ValueError(f"a Value has no memory order: use order='C' or 'F', not {order!r}")
     return reshape(a, shape=shape) if order == "C" else reshape(a.T, shape=shape[::-1]).T
@@ -80,7 +80,8 @@ def _ravel(a: Array, order: str = "C") -> Array:
 
 @implements(np.transpose)
 def _transpose(a: Array, axes: Any = None) -> Array:
-    axes = range(a.ndim)[::-1] if axes is None else axes
+    if axes is None:
+        return transpose(a, axes=tuple(range(a.ndim - 1, -1, -1)))
     return transpose(a, axes=normalize_axis_tuple(axes, a.ndim))
 
 
