@@ -110,7 +110,7 @@ class _Writer:
         for old, new in carried.items():
             if text[old] != text[new]:
                 step.append(f"{text[old]}{'[...]' * bool(old.shape)} = {self._result(new)}")
-        state = ", ".join(text[old] + ".copy()" * bool(old.shape) for old in carried)
+        finals = ", ".join(text[old] + ".copy()" * bool(old.shape) for old in carried)
         lines = [
             f"def _run(_rows, {', '.join(parameters[1:])}):",
             " _step, _log = 0, np.empty(len(_rows))",
@@ -120,7 +120,7 @@ class _Writer:
             *(f"   {line}" for line in step),
             " except Exception:",
             "  _log = _log[:_step]",
-            f" return _log, [{state}]",
+            f" return _log, [{finals}]",
         ]
         return self.names.define(lines, "_run")
 

@@ -1,6 +1,6 @@
 """Machine code for a traced program, through LLVM. It knows kinds of node, and no op.
 
-`plan` fuses nodes into steps, `memory` places their arrays, `kernels` and `product` write a
+`plan` fuses nodes into steps, `layout` places their arrays, `kernels` and `product` write a
 function for each step, `driver` chains them, and `machine` compiles the result.
 """
 

@@ -59,7 +59,7 @@ def select(f: Function, condition: Vector, x: Operand, y: Vector) -> Vector:
 
 def cast(f: Function, x: Vector, dtype: np.dtype[Any]) -> Vector:
     grows = dtype.itemsize >= x.dtype.itemsize
-    if dtype == bool:
+    if dtype.kind == "b":
         return _compare("fcmp une" if x.dtype.kind == "f" else "icmp ne", f, x, 0)
     if x.dtype.kind == "f":
         return _convert("fpext" if grows else "fptrunc", f, x, dtype)

@@ -151,6 +151,10 @@ class Function:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return Vector(self(f"shufflevector {a}, {b}, {mask}"), a.dtype, len(picks))
 
+    def field(self, pointer: str, offset: int, kind: str) -> str:
+        address = self(f"getelementptr i8, ptr {pointer}, i64 {offset}")
+        return self(f"load {kind}, ptr {address}", pure=False)
+
     def address(self, ref: Ref) -> str:
         pointer = self.pointers.setdefault((ref.place, ref.offset), f"%p{len(self.pointers)}")
         size = ref.dtype.itemsize

@@ -49,7 +49,7 @@ class Code:
 
     def __init__(self, text: str, target: Target) -> None:
         llvm = _llvm()
-        # LLVM crashes unless these are closed last to first, which the garbage collector would not do.
+        # LLVM crashes unless these close last to first, which the garbage collector does not do.
         parts = ExitStack()
         weakref.finalize(self, parts.close).atexit = False
         with _compiling:

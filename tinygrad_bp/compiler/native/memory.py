@@ -93,11 +93,11 @@ class Arena:
         # By form, so that padding only ever holds numbers of its own type, and no denormals.
         self._free: dict[Any, list[Ref]] = defaultdict(list)
 
-    def take(self, node: Node, *, padded: bool, fresh: bool = False) -> Ref:
+    def take(self, node: Node, *, padded: bool) -> Ref:
         shape = squeezed(node.shape)
         row = shape[-1] if shape and padded and node.size else 0
         free = self._free[node.shape, node.dtype, row]
-        if free and not fresh:
+        if free:
             return free.pop()
         room = shape
         if row:

@@ -13,6 +13,7 @@ from ..graph import VIEWS, Node, Program
 from ..source import Names, checked_expression, expression
 from . import machine
 from .driver import DONE, WRONG_INPUT, Driver
+from .layout import Layout
 from .memory import ARENA
 from .plan import MAX_NODES, prepared, work
 
@@ -32,45 +33,44 @@ def build(program: Program, examples: Sequence[Array]) -> Callable[[], Callable[
         if at and not x.flags.c_contiguous and not any(stride % x.itemsize for stride in x.strides)
     }
     target = machine.host()
-    driver = Driver(prepared(program, list(strides)), strides, target)
+    driver = Driver(Layout(prepared(program, list(strides)), strides, target), target)
     code = machine.compiled(driver.text, target)
     return lambda: _Runner(driver, code).function()
 
 
 class _Runner:
     def __init__(self, driver: Driver, code: machine.Code) -> None:
-        self.driver, self.program, self.names = driver, driver.program, Names()
-        self.code, self.memory = code, driver.arena.allocate()
+        self.driver, self.layout, self.names = driver, driver.layout, Names()
+        self.program, self.loops = self.layout.program, self.layout.loops
+        self.code, self.memory = code, self.layout.arena.allocate()
         self.counters = self.memory[:16].view(np.int64)
-        self.loops = self.program.carries is not None
         long = self.loops or sum(map(work, self.program.nodes)) > _WORK_TO_RELEASE_THE_GIL
         kind = ctypes.CFUNCTYPE if long else ctypes.PYFUNCTYPE
         self.call = kind(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(code.address)
         for node in self.program.nodes:
             if node.kind == "const":
                 self._array(node)[...] = node.array
+        self.state = {at: self._array(self.program.inputs[at]) for at in self.program.carries or ()}
         self.objects: dict[Node, str] = {}
         self.stages = [self._stage(nodes) for nodes in driver.stages]
 
     def function(self) -> Callable[..., Any]:
         if self.loops:
-            self.state = {
-                at: self._array(self.program.inputs[at]) for at in self.program.carries or ()
-            }
             return self._run_loop
-        names, program = Names(), self.program
-        outputs = {node: names.fresh() for node in program.outputs if node.shape}
+        names = Names()
+        outputs = {node: names.fresh() for node in self.layout.returned}
         results = [
-            outputs.get(node) or f"{names.bind(self._array(node))}[()]" for node in program.outputs
+            outputs.get(node) or f"{names.bind(self._array(node))}[()]"
+            for node in self.program.outputs
         ]
-        empty = names.bind(np.empty)
+        empty, added = names.bind(np.empty), [*outputs.values(), names.bind(self.memory)]
         lines = [
             "def _run(*_inputs):",
             *(
                 f" {name} = {empty}({x.shape}, {names.bind(x.dtype)})"
                 for x, name in outputs.items()
             ),
-            f" _arguments = _inputs + ({''.join(f'{x}, ' for x in outputs.values())}{names.bind(self.memory)},)",
+            f" _arguments = _inputs + ({', '.join(added)},)",
             f" if _status := {names.bind(self.call)}(_arguments, 0):",
             f"  {names.bind(self._finish)}(_arguments, _status)",
             f" return [{', '.join(results)}]",
@@ -122,12 +122,12 @@ class _Runner:
         return x.view(np.dtype(ref.dtype.type), np.ndarray)
 
     def _array(self, node: Node) -> Array:
-        return self.driver.ref(node).array_in(self.memory)
+        return self.layout.ref(node).array_in(self.memory)
 
     def _operand(self, node: Node) -> str:
         if node.dtype == object:
             return self.objects[node]
-        place = self.driver.ref(node).place
+        place = self.layout.ref(node).place
         if place == ARENA:
             return self.names.bind(self._array(node), "buffer")
         if node.kind in VIEWS:
@@ -151,6 +151,6 @@ class _Runner:
             elif node.kind == "require":
                 lines.append(f" if not {args[0]}: raise ValueError({names.bind(node.attr)})")
             else:
-                target = f"{self._operand(node)}[...] = " * (node in self.driver.refs)
+                target = f"{self._operand(node)}[...] = " * (node in self.layout.refs)
                 lines.append(f" {target}{checked_expression(node, args, names)}")
         return names.define(lines, "_stage")
