@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tinygrad_bp import jit, nn, op, optim, relu, value_and_grad
-from tinygrad_bp.compiler.native import driver, machine, memory, plan
+from tinygrad_bp.compiler.native import driver, machine, memory, plan, runner, threads
 
 pytest.importorskip("llvmlite")
 seeds = st.integers(0, 2**32 - 1)
@@ -358,3 +358,25 @@ def test_auto_goes_native_only_for_enough_work():
     last = [fast(y) for _ in range(20_000)][-1]
     assert fast.backend == "native"
     np.testing.assert_allclose(last[1], first[1], rtol=1e-13)
+
+
+@pytest.mark.parametrize("cores", [2, 3, 4])
+@pytest.mark.parametrize("sizes", [[300, 131, 3], [700, 17, 5], [9, 1000, 2]])
+def test_threads_of_its_own_change_no_bit(monkeypatch, cores, sizes):
+    rng = np.random.default_rng(0)
+    x, y = guarded(rng.normal(size=(670, sizes[0]))), rng.random((670, sizes[-1]))
+    helpers, helping = [], threads.helping
+    monkeypatch.setattr(threads, "helping", lambda *args: helpers.append(1) or helping(*args))
+
+    def train(backend, cores):
+        monkeypatch.setattr(threads, "available", lambda: cores)
+        net = nn.MLP(sizes, rng=0)
+        optimizer = optim.Adam(net.parameters(), eps=1e-3)
+        nn.fit(net, x, y, optimizer=optimizer, epochs=2, batch_size=67, rng=0, backend=backend)
+        return np.concatenate([param.data.ravel() for param in net.parameters()])
+
+    monkeypatch.setattr(runner, "_WORK_TO_START_THREADS", 0)
+    shared = train("native", cores)
+    assert helpers
+    np.testing.assert_array_equal(shared, train("native", 1))
+    np.testing.assert_allclose(shared, train("eager", 1), rtol=1e-10, atol=1e-13)

@@ -7,18 +7,19 @@ For that it returns the number of the next stage, with which Python calls it aga
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from ..graph import Node
-from . import kernels
+from . import kernels, threads
 from .ir import Function, Module
 from .layout import Layout
 from .machine import Target
 from .memory import ARENA, Ref
-from .plan import Step, is_transposing
+from .plan import Step, is_shared, is_transposing
 from .product import product
 
 DONE, WRONG_INPUT = 0, -1  # lower numbers stand for the node that failed
@@ -138,22 +139,40 @@ class Driver:
     def _kernel(self, step: Step) -> None:
         node = step.core or step.nodes[0]
         write = kernels.transpose if is_transposing(step) else _KERNELS[node.kind]
-        succeeded = self._call(write, step, self.layout.arrays_of(step))
+        call = self._shared_call if self.layout.threads > 1 and is_shared(step) else self._call
+        succeeded = call(write, step, self.layout.arrays_of(step))
         if node.kind in ("require", "gather"):
             self.failures.append(node)
             self._f.return_unless(succeeded, f"i64 {WRONG_INPUT - len(self.failures)}")
 
     def _call(self, write: Callable[..., None], *args: Any) -> str:
-        f, kernel = self._f, Function(self._module)
+        kernel = Function(self._module)
         write(kernel, *args)
-        kernel.lines.append("ret i1 true")
-        name = self._module.define("i1", kernel.body(f"ptr {p}" for p in kernel.pointers.values()))
-        pointers = []
-        for place, offset in kernel.pointers:
-            base = self._bases[place]
-            if place == 0 and self.layout.loops:  # this step's row of the first argument
-                row = f"[{self.layout.program.inputs[0].size} x i64]"
-                taken = f.field(self._bases[ARENA], 0, "i64")
-                base = f(f"getelementptr {row}, ptr {base}, i64 {taken}")
-            pointers.append("ptr " + f(f"getelementptr i8, ptr {base}, i64 {offset}", pure=False))
-        return f(f"call i1 {name}({', '.join(pointers)})", pure=False)
+        name = kernel.finish(f"ptr {pointer}" for pointer in kernel.pointers.values())
+        pointers = [f"ptr {self._pointer(*array)}" for array in kernel.pointers]
+        return self._f(f"call i1 {name}({', '.join(pointers)})", pure=False)
+
+    def _shared_call(self, write: Callable[..., None], *args: Any) -> str:
+        f, parts = self._f, self.layout.threads
+        self._module.declarations[threads.protocol()] = None
+        boxes = [self._pointer(ARENA, self.layout.mailbox(part)) for part in range(parts)]
+        for part, box in reversed(list(enumerate(boxes))):
+            kernel = Function(self._module, part, parts)
+            write(kernel, *args)
+            for word, (array, name) in enumerate(kernel.pointers.items(), threads.FIRST_POINTER):
+                slot = f"getelementptr ptr, ptr {{}}, i64 {word}"
+                f.lines.append(f"store ptr {self._pointer(*array)}, ptr {f(slot.format(box))}")
+                loads = [f"{name}.at = {slot.format('%box')}", f"{name} = load ptr, ptr {name}.at"]
+                kernel.lines[1:1] = loads
+            f.lines.append(f"call void @post(ptr {box}, ptr {kernel.finish(['ptr %box'])})")
+        results = [f(f"call i1 @attend(ptr {box}, i1 false)", pure=False) for box in boxes]
+        return reduce(lambda one, other: f(f"and i1 {one}, {other}"), results)
+
+    def _pointer(self, place: int, offset: int) -> str:
+        f, base = self._f, self._bases[place]
+        if place == 0 and self.layout.loops:  # this step's row of the first argument
+            row = f"[{self.layout.program.inputs[0].size} x i64]"
+            base = f(
+                f"getelementptr {row}, ptr {base}, i64 {f.field(self._bases[ARENA], 0, 'i64')}"
+            )
+        return f(f"getelementptr i8, ptr {base}, i64 {offset}", pure=False)

@@ -73,8 +73,9 @@ class Module:
 class Function:
     """One function under construction. Calling it adds an instruction and names the result."""
 
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, part: int = 0, parts: int = 1) -> None:
         self.module, self.target = module, module.target
+        self.part, self.parts = part, parts
         self.lines = ["entry:"]
         self.pointers: dict[tuple[int, int], str] = {}  # a parameter for each array it touches
         self._block, self._count = "entry", 0
@@ -97,6 +98,11 @@ class Function:
 
     def body(self, parameters: Iterable[str]) -> str:
         return f"({', '.join(parameters)}) #0 {{\n" + "\n".join(self.lines) + "\n}"
+
+    def finish(self, parameters: Iterable[str]) -> str:
+        """End a kernel, and give its name."""
+        self.lines.append("ret i1 true")
+        return self.module.define("i1", self.body(parameters))
 
     def return_unless(self, condition: str, result: str) -> None:
         good, bad = self.label(), self.label()
@@ -150,6 +156,15 @@ class Function:
     def shuffle(self, a: Vector, b: Vector, picks: Sequence[int]) -> Vector:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return Vector(self(f"shufflevector {a}, {b}, {mask}"), a.dtype, len(picks))
+
+    def share(self, shape: Sequence[int], rows_only: bool = False) -> list[range]:
+        """The key for this function's part of an array. Wide rows are cut, between cache lines."""
+        key = [range(size) for size in shape]
+        wide = len(shape) == 1 or shape[-1] >= 32 * self.parts
+        axis, grain = (-1, 16) if wide and not rows_only else (0, 1)
+        size = -(-shape[axis] // (self.parts * grain)) * grain
+        key[axis] = key[axis][self.part * size : (self.part + 1) * size]
+        return key
 
     def field(self, pointer: str, offset: int, kind: str) -> str:
         address = self(f"getelementptr i8, ptr {pointer}, i64 {offset}")

@@ -91,10 +91,7 @@ def _nest(
     return f.blocks(shape[axis], size, block, carried)
 
 
-def _everywhere(
-    f: Function, refs: Refs, shape: Shape, itemsize: int, body: Callable[..., Any]
-) -> None:
-    refs = _merged(refs, shape)
+def _everywhere(f: Function, refs: Refs, itemsize: int, body: Callable[..., Any]) -> None:
     shape = next(iter(refs.values())).shape
     lanes = f.target.lanes(shape[-1], itemsize)
     _nest(f, refs, range(len(shape)), lanes, lambda here, count: body(here, lanes, count))
@@ -105,16 +102,17 @@ def copy(f: Function, target: Ref, source: Ref) -> None:
         f.store(refs["target"], f.load(refs["source"], lanes, count), count)
 
     if all(target.shape):
-        _everywhere(
-            f, {"target": target, "source": source}, target.shape, target.dtype.itemsize, body
-        )
+        refs = _merged({"target": target, "source": source}, target.shape)
+        _everywhere(f, refs, target.dtype.itemsize, body)
 
 
 def maps(f: Function, step: Step, refs: Refs) -> None:
     def body(here: Refs, lanes: int, count: int) -> None:
         compute(f, step.nodes, here, lanes, count, {})
 
-    _everywhere(f, refs, step.nodes[-1].shape, widest(step.nodes), body)
+    refs = _merged(refs, step.nodes[-1].shape)
+    own = f.share(next(iter(refs.values())).shape)
+    _everywhere(f, {x: ref.sliced(own) for x, ref in refs.items()}, widest(step.nodes), body)
 
 
 def transpose(f: Function, step: Step, refs: Refs) -> None:
@@ -205,7 +203,10 @@ def gather(f: Function, step: Step, refs: Refs) -> None:
         f.return_unless(f(f"icmp ult i64 {index}, {table.shape[0]}"), "i1 false")
         copy(f, target, without_first(table, index))
 
-    rows(refs[node], indices)
+    target = refs[node]
+    if indices.shape:
+        target, indices = (x.sliced(f.share(x.shape, rows_only=True)) for x in (target, indices))
+    rows(target, indices)
 
 
 def update(f: Function, step: Step, refs: Refs) -> None:

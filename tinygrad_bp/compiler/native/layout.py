@@ -8,8 +8,9 @@ from ...core.arrays import Shape
 from ..graph import Node, Program
 from ..schedule import overwrites
 from .machine import Target
-from .memory import Arena, Ref, contiguous
+from .memory import ALIGNMENT, Arena, Ref, contiguous
 from .plan import Step, fused, is_reordering
+from .threads import MAILBOX_WORDS
 
 
 class Layout:
@@ -18,8 +19,11 @@ class Layout:
     The arguments are the inputs, then a loop's log or a plain program's arrays to return.
     """
 
-    def __init__(self, program: Program, strides: Mapping[int, Shape], target: Target) -> None:
-        self.program, self.arena = program, Arena(target)
+    def __init__(
+        self, program: Program, strides: Mapping[int, Shape], target: Target, threads: int
+    ) -> None:
+        self.program, self.threads = program, threads
+        self.arena = Arena(target, self.mailbox(threads))
         self.loops = program.carries is not None
         self.once, self.body = fused(program)
         self.returned = [] if self.loops else [node for node in program.outputs if node.shape]
@@ -36,6 +40,11 @@ class Layout:
             if new not in self._unpadded:
                 self.refs[new] = self.refs[old]
         self._place_temporaries()
+
+    @staticmethod
+    def mailbox(thread: int) -> int:
+        """Where its mailbox is in the arena. Before the first are a loop's counters."""
+        return ALIGNMENT + 8 * MAILBOX_WORDS * thread
 
     def ref(self, node: Node) -> Ref:
         views = []

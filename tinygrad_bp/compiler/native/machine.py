@@ -62,7 +62,7 @@ class Code:
             )
             engine = parts.enter_context(llvm.create_mcjit_compiler(module, machine))
             engine.finalize_object()
-            self.address: int = engine.get_function_address("run")
+            self.run, self.help = map(engine.get_function_address, ("run", "help"))
 
 
 compiled = lru_cache(CACHED_MODULES)(Code)

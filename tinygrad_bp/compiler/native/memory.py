@@ -86,10 +86,10 @@ def contiguous(shape: Shape) -> Shape:
 
 
 class Arena:
-    """Scratch memory. It starts with a loop's counters and ends with room to read a vector."""
+    """Scratch memory. It starts with `reserved` bytes and ends with room to read a vector."""
 
-    def __init__(self, target: Target) -> None:
-        self._target, self._end = target, ALIGNMENT
+    def __init__(self, target: Target, reserved: int) -> None:
+        self._target, self._end = target, reserved
         # By form, so that padding only ever holds numbers of its own type, and no denormals.
         self._free: dict[Any, list[Ref]] = defaultdict(list)
 
@@ -102,7 +102,10 @@ class Arena:
         room = shape
         if row:
             lanes = self._target.lanes(row, node.dtype.itemsize)
-            room = (*shape[:-1], -(-row // lanes) * lanes)
+            pitch = -(-row // lanes) * lanes
+            if pitch * node.dtype.itemsize % 256 == 0:  # or a column would fill few sets of a cache
+                pitch += ALIGNMENT // node.dtype.itemsize
+            room = (*shape[:-1], pitch)
         ref = Ref(ARENA, self._end, node.dtype, shape, contiguous(room), row)
         self._end += -(-math.prod(room) * node.dtype.itemsize // ALIGNMENT) * ALIGNMENT
         return ref.reshaped(node.shape)

@@ -13,9 +13,12 @@ from ..passes import rewrite
 from ..schedule import schedule, with_own_outputs
 from .elementwise import can_map, instructions
 from .memory import squeezed
+from .threads import FIRST_POINTER, MAILBOX_WORDS
 
 MAX_NODES = 4000  # LLVM needs about a second for every thousand
-LARGEST_PRODUCT = 2**23  # multiplications; above this, threaded BLAS is faster
+# Multiplications above which BLAS is faster: with its threads against one, and on equal terms.
+_LARGEST_PRODUCT_ALONE, _LARGEST_PRODUCT = 2**21, 2**25
+_SMALLEST_SHARED_PRODUCT, _SMALLEST_SHARED_ARRAY = 2**19, 2**15
 _LARGEST_KERNEL = 200  # instructions that may be fused, counting each unrolled copy
 
 
@@ -53,7 +56,7 @@ def lowers(node: Node) -> bool:
         ):
             return False
     if node.kind == "matmul":
-        return work(node) <= LARGEST_PRODUCT
+        return node.attr is None and work(node) <= _LARGEST_PRODUCT
     if node.kind == "reduce":
         return node.dtype != bool or node.attr[0] in (np.logical_and, np.logical_or)
     return can_map(node) if node.kind == "map" else node.kind not in ("call", "item")
@@ -76,15 +79,43 @@ def is_reordering(node: Node) -> bool:
     return node.kind == "reshape" and squeezed(node.shape) != squeezed(node.args[0].shape)
 
 
-def prepared(program: Program, strided: Sequence[int]) -> Program:
-    """`program` in the forms that kernels are good at. `strided` lists such inputs."""
+def can_share(program: Program) -> bool:
+    """Whether threads of its own may help `program`. They would fight with those of BLAS."""
+    nodes = [node for node in program.nodes if node.args and node.kind not in VIEWS]
+    large = any(x.kind == "matmul" and work(x) >= _SMALLEST_SHARED_PRODUCT for x in nodes)
+    return program.carries is not None and large and all(map(lowers, nodes))
+
+
+def is_shared(step: Step) -> bool:
+    node = step.core or step.nodes[-1]
+    if len(step.nodes) + len(step.operands()) > MAILBOX_WORDS - FIRST_POINTER:
+        return False
+    if node.kind == "matmul":
+        return work(node) >= _SMALLEST_SHARED_PRODUCT
+    divisible = (
+        not is_transposing(step)
+        if node.kind == "map"
+        else node.kind == "gather" and bool(node.args[1].shape)
+    )
+    return divisible and node.size >= _SMALLEST_SHARED_ARRAY
+
+
+def prepared(program: Program, strided: Sequence[int], outnumbered: bool) -> Program:
+    """`program` in the forms that kernels are good at.
+
+    `strided` lists such inputs, and `outnumbered` says that BLAS has more threads than it has.
+    """
 
     def rule(graph: Graph, node: Node, old: Node) -> Node | None:
         if is_reordering(node):
             (x,) = node.args
             if x.kind in VIEWS or old.args[0] in [program.inputs[at] for at in strided]:
                 return graph.reshape(graph.map(CAST, x), node.shape)
-        return _product_form(graph, node) if node.kind == "matmul" and lowers(node) else None
+        if node.kind != "matmul" or not lowers(node):
+            return None
+        if outnumbered and work(node) > _LARGEST_PRODUCT_ALONE:
+            return graph.add("matmul", node.args, np.matmul, node.shape, node.dtype)
+        return _product_form(graph, node)
 
     return with_own_outputs(rewrite(program, rule))
 

@@ -16,12 +16,13 @@ def product(f: Function, step: Step, refs: Refs) -> None:
     a, b = a.reshaped((rows, depth)), b.reshaped((depth, columns))
     if columns == 1:  # a column is as good as a row, and a row fills vectors
         a, b, rows, columns = b.transposed((1, 0)), a.transposed((1, 0)), 1, rows
-    used = {node, *(x for later in step.nodes[1:] for x in (later, *later.args))}
-    refs = {
-        x: ref.broadcast(node.shape).reshaped((rows, columns))
-        for x, ref in refs.items()
-        if x in used
-    }
+    own = f.share((rows, columns))
+    used = {node, *(x for later in step.nodes[1:] for x in (later, *later.args))} & refs.keys()
+    refs = {x: refs[x].broadcast(node.shape).reshaped((rows, columns)).sliced(own) for x in used}
+    a, b = a.sliced([own[0], range(depth)]), b.sliced([range(depth), own[1]])
+    rows, columns = map(len, own)
+    if not rows or not columns:
+        return
     lanes = f.target.lanes(columns, widest(step.nodes))
     tall, wide = _tile(rows, -(-columns // lanes), f.target.registers)
 

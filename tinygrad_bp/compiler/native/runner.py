@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,13 @@ import numpy as np
 from ...core.arrays import Array
 from ..graph import VIEWS, Node, Program
 from ..source import Names, checked_expression, expression
-from . import machine
+from . import machine, threads
 from .driver import DONE, WRONG_INPUT, Driver
 from .layout import Layout
 from .memory import ARENA
-from .plan import MAX_NODES, prepared, work
+from .plan import MAX_NODES, can_share, prepared, work
 
-_WORK_TO_RELEASE_THE_GIL = 100_000
+_WORK_TO_RELEASE_THE_GIL, _WORK_TO_START_THREADS = 10**5, 5 * 10**7
 
 
 def build(program: Program, examples: Sequence[Array]) -> Callable[[], Callable[..., Any]] | None:
@@ -33,7 +34,10 @@ def build(program: Program, examples: Sequence[Array]) -> Callable[[], Callable[
         if at and not x.flags.c_contiguous and not any(stride % x.itemsize for stride in x.strides)
     }
     target = machine.host()
-    driver = Driver(Layout(prepared(program, list(strides)), strides, target), target)
+    cores = threads.available()
+    own = cores if can_share(program) else 1
+    layout = Layout(prepared(program, list(strides), own < cores), strides, target, own)
+    driver = Driver(layout, target)
     code = machine.compiled(driver.text, target)
     return lambda: _Runner(driver, code).function()
 
@@ -44,9 +48,14 @@ class _Runner:
         self.program, self.loops = self.layout.program, self.layout.loops
         self.code, self.memory = code, self.layout.arena.allocate()
         self.counters = self.memory[:16].view(np.int64)
-        long = self.loops or sum(map(work, self.program.nodes)) > _WORK_TO_RELEASE_THE_GIL
+        boxes = self.memory[self.layout.mailbox(1) : self.layout.mailbox(self.layout.threads)]
+        self.mailboxes = boxes.view(np.int64).reshape(-1, threads.MAILBOX_WORDS)
+        self.work = sum(
+            work(node) for node in self.program.nodes if node.root is node and node.args
+        )
+        long = self.loops or self.work > _WORK_TO_RELEASE_THE_GIL
         kind = ctypes.CFUNCTYPE if long else ctypes.PYFUNCTYPE
-        self.call = kind(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(code.address)
+        self.call = kind(ctypes.c_int64, ctypes.py_object, ctypes.c_int64)(code.run)
         for node in self.program.nodes:
             if node.kind == "const":
                 self._array(node)[...] = node.array
@@ -85,9 +94,11 @@ class _Runner:
         for at, array in self.state.items():
             array[...] = arguments[at]
         self.counters[0], self.counters[1] = 0, len(rows)
+        helped = self.mailboxes.size and len(rows) * self.work > _WORK_TO_START_THREADS
         try:
-            if status := self.call(arguments, 0):
-                self._finish(arguments, status)
+            with threads.helping(self.code.help, self.mailboxes) if helped else nullcontext():
+                if status := self.call(arguments, 0):
+                    self._finish(arguments, status)
         except Exception:  # the caller repeats that step, to raise with its cause
             log = log[: self.counters[0]]
         return log, [array.copy()[()] for array in self.state.values()]
