@@ -283,6 +283,15 @@ def softsign(x):
     layout=st.sampled_from([guarded, np.asfortranarray, lambda x: guarded(x)[::-1, ::-1]]),
     seed=seeds,
 )
+@example(  # leaves native code in the middle of each step
+    sizes=[2, 12, 2],
+    batch_size=22,
+    activation=np.arctan,
+    loss=nn.mse_loss,
+    adam=False,
+    layout=guarded,
+    seed=0,
+)
 def test_training_equals_eager(target, sizes, batch_size, activation, loss, adam, layout, seed):
     rng = np.random.default_rng(seed)
     x, y = layout(rng.normal(size=(23, sizes[0]))), layout(rng.random((23, sizes[-1])))

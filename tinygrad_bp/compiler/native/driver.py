@@ -134,7 +134,7 @@ class Driver:
             f.lines.append(f"ret i64 {len(self.stages)}")
             self._resumed.append(f"i64 {len(self.stages)}, label %{label}")
             self.stages.append([step.nodes[0] for step in group])
-            f.begin(label)
+            f.resume(label)
 
     def _kernel(self, step: Step) -> None:
         node = step.core or step.nodes[0]

@@ -96,6 +96,11 @@ class Function:
         self.lines.append(f"{label}:")
         self._block = label
 
+    def resume(self, label: str) -> None:
+        """Begin a block that is entered from afar, where earlier results may not exist."""
+        self.begin(label)
+        self._known = {}
+
     def body(self, parameters: Iterable[str]) -> str:
         return f"({', '.join(parameters)}) #0 {{\n" + "\n".join(self.lines) + "\n}"
 
