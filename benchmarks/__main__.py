@@ -5,6 +5,7 @@ the best of several long runs less the best short one, so that set-up is counted
 """
 
 import argparse
+import compileall
 import os
 import platform
 import re
@@ -16,7 +17,8 @@ from threadpoolctl import threadpool_info
 from .sections import SECTIONS, WORKLOADS
 from .tables import Bench
 
-CHART = Path(__file__).parent.parent / "docs" / "images" / "speed.png"
+ROOT = Path(__file__).parent.parent
+CHART = ROOT / "docs" / "images" / "speed.png"
 PACKAGES = ("numpy", "llvmlite", "torch", "jax", "autograd", "micrograd")
 
 
@@ -62,6 +64,8 @@ def parse():
 
 def main():
     bench = Bench(parse())
+    # The peers were compiled to bytecode when they were installed, and we should be too.
+    compileall.compile_dir(ROOT / "tinygrad_bp", quiet=1)
     describe_machine()
     for name in bench.options.sections or SECTIONS:
         SECTIONS[name](bench)

@@ -94,18 +94,22 @@ def element_loop(length):
 
 
 def objects_kept(net, steps, backend):
-    """The growth in live Python objects, arrays included, with the garbage collector off."""
+    """How many more live objects, arrays included, `steps` steps leave than 500 do.
+
+    The garbage collector is off. The steps are taken once by hand and once by `fit`.
+    """
     found, (x, y) = learner(net, backend), net.data()
     gc.disable()
 
-    def blocks_after(steps):
+    def growth(steps):
+        before = sys.getallocatedblocks()
         for _ in range(steps):
             found.step(x[: net.batch], y[: net.batch])
-        found.train(x, y, 0, max(steps // net.steps, 1) if backend != "eager" else 1)
-        return sys.getallocatedblocks()
+        found.train(x, y, 0, steps // net.steps)
+        return sys.getallocatedblocks() - before
 
-    before = blocks_after(1000)
-    return blocks_after(steps) - before
+    growth(500)  # imports and compiles
+    return -growth(500) + growth(steps)
 
 
 def share_of_data(net, rows, backend):

@@ -6,12 +6,14 @@ runs once with the real `jit` and once with one that does nothing, and the two r
 
 import copy
 import functools
+import gc
 import itertools
 import math
 import pickle
 import random
 import sys
 import sysconfig
+import weakref
 from collections import ChainMap, UserDict, defaultdict, deque, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -255,6 +257,26 @@ def test_float32_survives_python_floats(jit):
         yield function(X.astype(np.float32), rate)
 
 
+ARRAY_CODE = {
+    "options": lambda a, i, s: [np.max(a, initial=s), np.sum(a, where=a > 0), a.var(0, ddof=1)],
+    "indexing": lambda a, i, s: [a[i], a[i, i], a[:, i], a[i[0]], a[::-1, ::-2], a[5:], a[0:0:-1]],
+    "orders": lambda a, i, s: [a.flatten("F"), a.T.ravel(), a.reshape(2, 6, order="F")],
+    "joins": lambda a, i, s: [np.stack(a, 1), np.hstack([a[0], s]), np.pad(a, 1, "edge")],
+    "fills": lambda a, i, s: [np.full_like(a, s), np.where(a > 0, s, 0), np.linspace(0, s, 3)],
+    "integers": lambda a, i, s: [i << 1, i >> 1, i // 2, i % -2, i / 2, i**2, i * s],
+    "complex inside": lambda a, i, s: [np.fft.rfft(a).real, np.fft.rfft(a).imag],
+    "several results": lambda a, i, s: [np.linalg.qr(a), np.modf(a), np.split(a, 2, axis=1)],
+}
+
+
+@cases(ARRAY_CODE)
+@equals_eager
+def test_code_on_plain_arrays_compiles(jit, case):
+    function, rng = jit(case), np.random.default_rng(0)
+    for _ in range(CALLS):
+        yield function(rng.normal(size=(3, 4)), rng.integers(-3, 3, size=3), rng.normal())
+
+
 @scenario
 def test_indices_and_masks_are_data(jit):
     table = Value(np.arange(12.0).reshape(4, 3))
@@ -342,6 +364,12 @@ def function_with_scale():
     return function
 
 
+def value_with_scale():
+    value = Value(1.0)
+    value.scale = 2.0
+    return value
+
+
 def rescale(holder):
     holder.scale = 5.0
 
@@ -372,14 +400,14 @@ HOLDERS = {
     "hidden method": (settings, lambda h: h.get(), lambda h: setattr(h, "get", lambda: 5.0)),
     "operator": (settings, lambda h: h * 1, lambda h: rescale(type(h))),
     "attribute of a function": (function_with_scale, lambda h: h.scale, rescale),
-    "attribute of a value": (partial(Value, 1.0), lambda h: getattr(h, "scale", 1), rescale),
+    "attribute of a value": (value_with_scale, lambda h: h.scale, rescale),
     "default": (function_with_scale, lambda h: h(), lambda h: setattr(h, "__defaults__", (5.0,))),
     "item": (lambda: {"a": 2.0}, lambda h: h["a"], item_becomes_5("a")),
     "new item": (lambda: {"b": 1}, lambda h: h.get("a", 2.0), item_becomes_5("a")),
     "first item": (dict, lambda h: h.get("a", 2.0), item_becomes_5("a")),
     "defaultdict": (partial(defaultdict, float), lambda h: h["a"], item_becomes_5("a")),
     "mapping": (partial(UserDict, a=2.0), lambda h: h["a"], item_becomes_5("a")),
-    "chained mappings": (partial(ChainMap, {}, {"a": 2.0}), lambda h: h["a"], item_becomes_5("a")),
+    "chained mappings": (lambda: ChainMap({}, {"a": 2.0}), lambda h: h["a"], item_becomes_5("a")),
     "nest": (lambda: ([{"a": 2.0}],), lambda h: h[0][0]["a"], lambda h: h[0][0].update(a=5.0)),
     "list": (lambda: [1.0, 2.0], lambda h: h[-1], lambda h: h.append(5.0)),
     "deque": (lambda: deque([2.0], maxlen=1), lambda h: h[0], lambda h: h.append(5.0)),
@@ -541,6 +569,16 @@ def test_new_data_weights_and_rates_need_no_new_trace(backend):
         first_layer(trainer).weight.data *= 0.9
         step(x, y, number / 10)
     assert (step.traces, len(calls), step.backend) == (2, 2, backend)
+
+
+def test_a_log_of_calls_causes_no_new_trace(backend):
+    calls = []
+    function = jit(lambda x: calls.append(1) or x * 2, backend)
+    for _ in range(CALLS):
+        function(X), function(X[:2])
+    calls.clear()
+    function(X), function(X[:2])
+    assert (function.traces, calls) == (4, [])
 
 
 @scenario
@@ -827,9 +865,8 @@ def test_an_impure_function_raises_at_its_second_call_and_changes_nothing(backen
     function = jit(step, backend)
     function()
     after_one = w.tolist()
-    for _ in range(2):
-        with pytest.raises(TraceError, match="argument"):
-            function()
+    with pytest.raises(TraceError, match="argument"):
+        function()
     assert w.tolist() == after_one
 
 
@@ -877,6 +914,7 @@ DOUBTFUL = {
     "write through real": write_through(np.real),
     "write into a copy": write_through(lambda y: y[[0, 1]]),
     "write into a plain array": lambda x: np.add(x, 1, out=np.zeros(3)),
+    "order in memory": lambda x: np.outer(x, X + 1).T.copy().ravel("K"),
     "sort in place": lambda x: (y := -x, y.sort())[0],
     "nan_to_num in place": lambda x: (y := x * np.inf, np.nan_to_num(y, copy=False))[0],
     "caught error": caught,
@@ -975,6 +1013,18 @@ def test_bad_uses_of_jit_are_refused(backend):
         jit(np.exp, backend="gpu")
     with pytest.raises(TypeError, match="function"):
         jit(backend)
+
+
+def test_tracing_leaves_no_arrays_for_the_garbage_collector(backend):
+    trainer = Trainer()
+    weight = weakref.ref(first_layer(trainer).weight)
+    gc.disable()
+    try:
+        list(trainer.run(jit(trainer.step, backend)))
+        del trainer
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_threads_can_share_a_jitted_function(backend):

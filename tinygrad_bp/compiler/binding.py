@@ -47,7 +47,7 @@ class Binding:
         self._trace, self._reached = trace, reached
         self._result = self._maker(result)
         self._writes = [
-            (self._place(value), grad, self._maker(array)) for value, grad, array in trace.writes()
+            (self._place(value), grad, self._source(array)) for value, grad, array in trace.writes()
         ]
         self._reads = [(self._place(read.value), read.grad, read.form) for read in trace.reads]
         self._layout += [read[1:] for read in self._reads]
@@ -102,13 +102,19 @@ class Binding:
         return self._result(outputs, values)
 
     def _write(self, values: Sequence[Value], outputs: Sequence[Array]) -> None:
-        for value, grad, make in self._writes:
+        for value, grad, source in self._writes:
             if type(value) is int:
                 value = values[value]
+            array = outputs[source] if type(source) is int else source(outputs, values)
             if grad:
-                value._grad, value._lent_grad = make(outputs, values), None
+                value._grad, value._lent_grad = array, None
             else:
-                value._data, value._lent = make(outputs, values), None
+                value._data, value._lent = array, None
+
+    def _source(self, array: Tracer | None) -> Any:
+        """A maker of `array`, or just its position if it is an output, which saves a call."""
+        at, make = len(self._outputs), self._maker(array)
+        return at if array is not None and not array.weak and at < len(self._outputs) else make
 
     def _place(self, value: Value) -> Any:
         place = self._positions.get(value, value)

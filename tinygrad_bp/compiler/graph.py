@@ -44,7 +44,7 @@ class TraceError(RuntimeError):
 class Node:
     """One array of a program."""
 
-    __slots__ = ("args", "attr", "constant", "dtype", "kind", "name", "root", "shape", "size")
+    __slots__ = ("_base", "args", "attr", "constant", "dtype", "kind", "name", "shape", "size")
 
     def __init__(
         self, kind: str, args: tuple[Node, ...], attr: Any, shape: Shape, dtype: np.dtype[Any]
@@ -52,8 +52,13 @@ class Node:
         self.kind, self.args, self.attr, self.shape, self.dtype = kind, args, attr, shape, dtype
         self.size = math.prod(shape)
         self.name = ""
-        self.root: Node = args[0].root if kind in VIEWS else self  # whose memory it may share
+        self._base = args[0].root if kind in VIEWS else None  # not self, which would be a cycle
         self.constant = self.root.kind == "const"
+
+    @property
+    def root(self) -> Node:
+        """The node whose memory it may share."""
+        return self._base or self
 
     @property
     def array(self) -> Array:
@@ -85,6 +90,7 @@ class Call:
     arguments: tuple[Sequence[Any], dict[str, Any]] = field(compare=False)
     key: Hashable
     foreign: str = ""  # names the op, if this is a part of one that could not be traced
+    sized_by_data: bool = False  # so it must run, and be checked, even if only its length is used
 
 
 class Graph:
@@ -177,7 +183,7 @@ class Program:
         self.nodes: list[Node] = []
         for node in reversed(graph.nodes.values()):
             if node.kind == "require":
-                self.users[node] = []
+                self.users.setdefault(node, [])
             if node in self.users:
                 self.nodes.append(node)
                 for arg in dict.fromkeys(node.args):

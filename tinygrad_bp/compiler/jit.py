@@ -21,7 +21,7 @@ from .executable import Executable, check_backend, runs_to_repay_native
 from .graph import TraceError
 from .source import listing
 from .trace import Trace
-from .watch import Watch
+from .watch import Fact, Watch
 
 MAX_PROGRAMS = 32
 _CALLS_TO_COME = 8  # "auto" expects this many more calls for each one so far
@@ -47,8 +47,8 @@ class Jitted:
         self._function, self._backend = function, backend
         self._entries: dict[Hashable, tuple[_Entry, ...]] = {}
         self._latest: _Entry | None = None
-        self._written: dict[Hashable, Any] = {}  # places that the function has changed once,
-        self._counters: set[Hashable] = set()  # and again
+        self._written: list[Fact] = []  # what the latest trace changed, as it left it
+        self._counters: dict[Hashable, Any] = {}  # places, with their holders
         self._lock = RLock()
         self.traces = 0
 
@@ -63,7 +63,7 @@ class Jitted:
 
     @property
     def backend(self) -> str:
-        """ "numpy" or "native": where the program of the latest call runs."""
+        """Where the program of the latest call runs: "numpy" or "native"."""
         executable = self._latest and self._latest.executable
         return executable.backend if executable else self._backend.replace("auto", "numpy")
 
@@ -85,7 +85,8 @@ class Jitted:
         inputs: list[Array] = []
         values: list[Value] = []
         statics: list[Any] = []
-        key = mode.recording, _describe((args, kwargs) if kwargs else args, inputs, values, statics)
+        described = _describe((args, kwargs) if kwargs else args, inputs, values, statics)
+        key = mode.recording, not kwargs, described
         for value in values:
             if value._op is not None:  # its graph is new at each call
                 return self._function(*args, **kwargs)
@@ -109,6 +110,7 @@ class Jitted:
         roots = [self._function, *statics]
         before = Watch(roots)
         random_state = before.random_state()
+        as_left = {fact.place for fact in self._written if fact.holds()}
         self.traces += 1
         trace = Trace()
         with trace.recording():
@@ -123,8 +125,8 @@ class Jitted:
             raise _impure("did different work on its first two calls")
         if first is not None and before.random_state() != random_state:
             raise _impure("draws random numbers")
-        self._note_counters(before)
         entry = _Entry(binding, Watch([*roots, *trace.ops, *binding.outer_values]))
+        self._note_counters(before, entry.watch, as_left)
         entry.watch.ignore(self._counters)
         self._keep(key, entry, first, entries)
         return binding.finish(values, outputs)
@@ -144,11 +146,11 @@ class Jitted:
             del self._entries[next(iter(self._entries))]
         self._latest = entry
 
-    def _note_counters(self, before: Watch) -> None:
+    def _note_counters(self, before: Watch, after: Watch, as_left: set[Hashable]) -> None:
         """What the function itself keeps changing, such as a log, is no reason to trace again."""
         changed = before.changed()
-        self._counters |= changed.keys() & self._written.keys()
-        self._written |= changed
+        self._counters |= {place: changed[place] for place in changed.keys() & as_left}
+        self._written = [fact for fact in after.facts if fact.place in changed]
         for entries in self._entries.values() if changed else ():
             for entry in entries:
                 entry.watch.ignore(self._counters)
@@ -180,12 +182,15 @@ def _impure(problem: str) -> TraceError:
 
 def _describe(items: Any, inputs: list[Array], values: list[Value], statics: list[Any]) -> Hashable:
     """What a program may assume about these arguments. Sorts their leaves into the three lists."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     for item in items:
         kind = type(item)
         if kind is np.ndarray:
             inputs.append(item)
             key.append((item.shape, item.dtype))
+        elif kind is float:
+            inputs.append(np.float64(item))
+            key.append(kind)
         elif _is_traced(item):
             inputs.append(as_array(item))
             key.append((kind, inputs[-1].shape, inputs[-1].dtype))

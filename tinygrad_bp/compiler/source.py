@@ -218,7 +218,8 @@ def listing(program: Program, title: str) -> str:
             continue
         code = expression(node, args, names)
         short = len(code) <= _LONGEST_INLINED
-        if short and (node.kind == "transpose" or (program.used_once(node) and not node.name)):
+        once = program.used_once(node) and program.users[node][0].args.count(node) == 1
+        if short and (node.kind == "transpose" or (once and not node.name)):
             text[node] = code
         else:
             text[node] = names.fresh(node.name)

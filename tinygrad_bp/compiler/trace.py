@@ -65,6 +65,7 @@ class Trace:
                 raise
         finally:
             self.open = False
+            self._stand_ins, self._differentiated = {}, []  # their tracers point back here
         if self._failure is not None:  # even if NumPy or the function caught it
             raise self._failure
 

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,8 +26,10 @@ _FILLING = frozenset({np.zeros_like, np.ones_like, np.empty_like, np.full_like})
 _WRITING = frozenset({np.copyto, np.put, np.putmask, np.place, np.fill_diagonal, np.put_along_axis})
 _SELECTING = frozenset({
     np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.extract, np.compress, np.trim_zeros,
-    np.setdiff1d, np.intersect1d, np.union1d,
+    np.setdiff1d, np.intersect1d, np.union1d, np.setxor1d, np.unique_all, np.unique_counts,
+    np.unique_inverse, np.unique_values,
 })  # fmt: skip
+_SIZED_BY_DATA = frozenset({np.repeat, np.bincount, np.delete, np.insert, np.roots})
 _METHODS = frozenset({
     "all", "any", "argmax", "argmin", "argsort", "clip", "cumprod", "cumsum", "diagonal", "dot",
     "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum",
@@ -190,6 +192,8 @@ class Tracer(Traced):
         raise self.trace.refuse(f"uses .{name} of an array", "Use a NumPy function instead")
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
+        if not copy and self.dtype == dtype and not self.weak:
+            return self
         concrete = np.asarray(self.concrete).astype(dtype, copy=False)
         return Tracer(self.trace, self.trace.graph.cast(self.node, concrete.dtype), concrete[()])
 
@@ -202,8 +206,8 @@ class Tracer(Traced):
     def view(self) -> Tracer:
         return self.reshape(self.shape)
 
-    def flatten(self) -> Tracer:
-        return self.reshape(self.size).copy()
+    def flatten(self, order: str = "C") -> Tracer:
+        return self.reshape(self.size, order=order).copy()
 
     def fill(self, number: Any) -> None:
         self[...] = number
@@ -216,6 +220,7 @@ class Tracer(Traced):
         return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)  # type: ignore[return-value]
 
     T = property(lambda self: self.transpose()._writes_by(lambda x: self.assign(x.T)))
+    real, imag = property(np.real), property(np.imag)
     mT = property(lambda self: np.swapaxes(self, -1, -2))
 
     def __getitem__(self, index: Any) -> Tracer:
@@ -246,6 +251,10 @@ class Tracer(Traced):
             return function(*concretes(args), **concretes(kwargs))
         if function in _FILLING:
             return self._like(function, *args, **kwargs)
+        if function in (np.ravel, np.reshape) and any(
+            isinstance(order, str) and order.upper() in "AK" for order in (*args, *kwargs.values())
+        ):
+            raise self.trace.refuse("reads an array in its order in memory", 'Use "C" or "F"')
         if function in _WRITING:
             return self._write(function, args, kwargs)
         if function in _SELECTING or (function is np.where and len(args) == 1):
@@ -253,11 +262,13 @@ class Tracer(Traced):
         return record(self.trace, function, args, kwargs)
 
     def _like(self, function: Any, like: Any, *args: Any, **kwargs: Any) -> Array:
+        if function is np.full_like:  # its filling may be traced
+            fill = args[0] if args else kwargs.pop("fill_value")
+            made = self._like(np.zeros_like, like, *args[1:], **kwargs)
+            made[...] = fill
+            return made
         make = np.zeros_like if function is np.empty_like else function
-        made = self.trace.traced(make(like.concrete, *concretes(args), **concretes(kwargs)))
-        if function is np.full_like:
-            made[...] = args[0] if args else kwargs["fill_value"]
-        return made
+        return self.trace.traced(make(like.concrete, *concretes(args), **concretes(kwargs)))
 
     def _write(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
         target = _writable(self.trace, args[0])
@@ -274,6 +285,8 @@ class Tracer(Traced):
     __and__, __rand__, __iand__ = _binary(np.bitwise_and, operator.and_)
     __or__, __ror__, __ior__ = _binary(np.bitwise_or, operator.or_)
     __xor__, __rxor__, __ixor__ = _binary(np.bitwise_xor, operator.xor)
+    __lshift__, __rlshift__, __ilshift__ = _binary(np.left_shift, operator.lshift)
+    __rshift__, __rrshift__, __irshift__ = _binary(np.right_shift, operator.rshift)
     __lt__, __gt__, _ = _binary(np.less, operator.lt)
     __le__, __ge__, _ = _binary(np.less_equal, operator.le)
     __eq__ = _binary(np.equal, operator.eq)[0]
@@ -384,7 +397,12 @@ def call(
 
     arguments = tree_map(slot, (list(args), dict(kwargs)))
     key = (getattr(function, "__code__", function), _frozen(arguments))
-    made = Call(function, arguments, key, foreign)
+    if not foreign and any(isinstance(x, FunctionType) for x in leaves(arguments)):
+        raise trace.refuse(f"hands a function to {numpy_name(function)}", "Wrap that call in an op")
+    masked = function is operator.getitem and any(x.dtype == bool for x in operands[1:])
+    made = Call(
+        function, arguments, key, foreign, bool(foreign) or masked or function in _SIZED_BY_DATA
+    )
     parts = results_of(result)
     arrays = [np.asarray(0 if part is None else part) for part in parts]
     if result is None or any(array.dtype.kind not in "fiubc" for array in arrays):

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import pickle
 import random
 import sys
 import sysconfig
+from array import array as packed_array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from operator import getitem, is_
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +27,17 @@ import numpy as np
 from ..core.arrays import Array, Traced
 from ..core.op import Op
 from ..core.value import Value
+from .source import Names
 
 _PACKAGE = __name__.partition(".")[0]
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _ANY_NAME = frozenset({"getattr", "vars", "globals", "__dict__", "attrgetter", "asdict"})
+# Methods that run without being named.
+_IMPLICIT = frozenset(
+    {name for name in {*dir(float), *dir(list)} - {*dir(object)} if name.startswith("__")}
+    | {"__call__", "__getattr__", "__matmul__", "__rmatmul__", "forward"}
+)
 
 
 class Fact(NamedTuple):
@@ -34,7 +50,7 @@ class Fact(NamedTuple):
 
     @property
     def place(self) -> Hashable:
-        return self.read, id(self.holder), self.key
+        return self.read, id(self.holder), None if self.read is _has_length else self.key
 
     def holds(self) -> bool:
         try:
@@ -61,11 +77,7 @@ def _has_items(holder: Any, items: _Kept) -> bool:
 def _has_numbers(holder: Any, kept: _Kept) -> bool:
     array = np.ascontiguousarray(holder)
     shape, dtype, data = kept.content
-    return array.shape == shape and array.dtype == dtype and data.startswith(array)  # a memcmp
-
-
-def _lacks(holder: Any, key: str) -> bool:
-    return key not in holder
+    return bool((array.shape, array.dtype) == (shape, dtype) and data.startswith(array))  # memcmp
 
 
 class _Kept:
@@ -92,9 +104,13 @@ class Watch:
         self.facts: list[Fact] = []
         self.reached: dict[int, Any] = {}
         self.generators: list[Any] = []
-        self._names = {"__call__", "forward", "__getitem__", "__iter__", "__getattr__"}
+        self._names = set(_IMPLICIT)
         self._spaces: list[tuple[Any, set[str]]] = []
         self._pending = list(roots)
+        # The package that defines a root is the user's program, even if it is installed.
+        functions = [getattr(root, "func", root) for root in self._pending if callable(root)]
+        self._own = {_top(getattr(function, "__module__", None)) for function in functions}
+        self._own -= {_PACKAGE, "numpy", *sys.stdlib_module_names}
         while self._pending:
             while self._pending:
                 item = self._pending.pop()
@@ -102,35 +118,31 @@ class Watch:
                     self.reached[id(item)] = item
                     self._visit(item)
             self._visit_named()
+        if "random" in self._names or id(random) in self.reached or id(np.random) in self.reached:
+            self.generators += [getattr(x.random, "__self__", None) for x in (random, np.random)]
         self.ignore(())
 
     def ignore(self, places: Any) -> None:
         self.facts = [fact for fact in self.facts if fact.place not in places]
-        self._columns = [
-            (read, *zip(*(fact[1:] for fact in self.facts if fact.read is read), strict=True))
-            for read in dict.fromkeys(fact.read for fact in self.facts)
-        ]
+        self._unchanged: Callable[[], bool] | None = None
 
     def holds(self) -> bool:
+        if self._unchanged is None:
+            if not all(map(Fact.holds, self.facts)):
+                return False  # so a watch that is out of date at once is never compiled
+            self._unchanged = _compiled(self.facts)
         try:
-            for read, holders, keys, seen in self._columns:
-                if not all(map(is_, map(read, holders, keys), seen)):
-                    return all(map(Fact.holds, self.facts))
+            # An equal number may have taken the place of the one that was seen.
+            return self._unchanged() or all(map(Fact.holds, self.facts))
         except (LookupError, AttributeError, ValueError):
             return False
-        return True
 
     def changed(self) -> dict[Hashable, Any]:
         """The places that are no longer as they were."""
         return {fact.place: fact.holder for fact in self.facts if not fact.holds()}
 
-    def random_state(self) -> list[Any]:
-        return [
-            x.getstate()
-            if isinstance(x, random.Random)
-            else repr(getattr(x, "bit_generator", x).state)
-            for x in self.generators
-        ]
+    def random_state(self) -> bytes:
+        return pickle.dumps(self.generators)
 
     def _note(self, read: Callable[[Any, Any], Any], holder: Any, key: Any) -> None:
         seen = read(holder, key)
@@ -142,6 +154,7 @@ class Watch:
             return
         if isinstance(item, Value):
             self._note(getattr, item, "_tracked")
+            self._spaces.append((vars(item), set()))
         elif isinstance(item, Op):
             if not item.builtin:
                 self._pending += [item.forward, *item.rules]
@@ -149,6 +162,8 @@ class Watch:
             self._visit_function(item)
         elif isinstance(item, MethodType):
             self._pending += [item.__self__, item.__func__]
+        elif isinstance(item, BuiltinMethodType):
+            self._pending.append(item.__self__)
         elif isinstance(item, partial):
             self._pending += [item.func, item.args, item.keywords]
         elif isinstance(item, property):
@@ -156,43 +171,49 @@ class Watch:
         elif isinstance(item, staticmethod | classmethod):
             self._pending.append(item.__func__)
         elif isinstance(item, ModuleType | type):
-            if not _is_library(item.__name__ if isinstance(item, ModuleType) else item.__module__):
+            if self._is_users(item.__name__ if isinstance(item, ModuleType) else item.__module__):
                 self._spaces.append((vars(item), set()))
                 self._pending += getattr(item, "__bases__", ())
-        elif isinstance(item, np.random.Generator) or type(item) is random.Random:
+        elif type(item) in (np.random.Generator, np.random.RandomState, random.Random):
             self.generators.append(item)
-        elif isinstance(item, list | tuple | set | frozenset | deque | dict):
+        elif isinstance(item, list | tuple | set | frozenset | deque | dict | MappingProxyType):
             self._visit_container(item)
-        elif hasattr(type(item), "__array__"):
+        elif hasattr(type(item), "__array__") or isinstance(item, bytearray | packed_array):
             self._visit_array(item)
         else:
             self._visit_object(item)
+
+    def _is_users(self, module: str) -> bool:
+        return _top(module) in self._own or not _is_library(module)
 
     def _visit_function(self, function: FunctionType) -> None:
         for cell in function.__closure__ or ():
             if not repr(cell).endswith("empty>"):
                 self._note(getattr, cell, "cell_contents")
-        if not _is_library(function.__globals__.get("__name__", "")):
+        if self._is_users(function.__globals__.get("__name__", "")):
             names = set(_names_in(function.__code__))
             self._names |= names
             scope = function.__globals__
             for name in sorted(names & scope.keys()):
                 self._note(getitem, scope, name)
-            self._pending += [function.__defaults__, function.__kwdefaults__]
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(function, name):
+                    self._note(getattr, function, name)
+            self._spaces.append((vars(function), set()))
             self._pending += [sys.modules.get(name) for name in names]  # for an import inside it
 
     def _visit_container(self, container: Any) -> None:
-        if isinstance(container, dict):
-            self._note(_has_length, container, len(container)) if container else None
+        if isinstance(container, dict | MappingProxyType):
+            self._note(_has_length, container, len(container))
             for key in container:
                 self._note(getitem, container, key)
-        if not isinstance(container, tuple | frozenset) and not (
-            container and type(container) is dict
-        ):
+        if not isinstance(container, tuple | frozenset) and type(container) is not dict:
             self._note(_has_items, container, _Kept(list(container)))
         self._pending += container
 
     def _visit_array(self, item: Any) -> None:
+        if hasattr(type(item), "columns"):  # a table is read by name
+            self._note(getattr, item, "columns")
         array: Array = np.ascontiguousarray(item)
         if array.dtype.kind in "fiubc":
             self._note(_has_numbers, item, _Kept((array.shape, array.dtype, array.tobytes())))
@@ -207,11 +228,11 @@ class Watch:
         fields = getattr(item, "__dict__", None)
         if any(base.__module__.partition(".")[0] == _PACKAGE for base in kind.__mro__):
             self._pending.append(fields)  # a module or an optimizer, which may read all of itself
+        elif hasattr(kind, "__getitem__") and not self._is_users(kind.__module__):
+            self._pending.append(fields)  # a library's container, whose code we do not read
         elif fields is not None:
             self._spaces.append((fields, set()))
-            for name in dir(kind) if not _is_library(kind.__module__) else ():
-                if name not in fields and _is_number(getattr(kind, name, ())) and name[:2] != "__":
-                    self._note(_lacks, fields, name)  # it would hide the class's default
+            self._note(_has_length, fields, len(fields))  # a new attribute can hide a default
         for base in kind.__mro__:
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
                 if isinstance(slot, MemberDescriptorType) and hasattr(item, name):
@@ -227,6 +248,27 @@ class Watch:
                     self._note(getitem, space, name)
 
 
+def _compiled(facts: Iterable[Fact]) -> Callable[[], bool]:
+    """One expression that is true if all facts hold. Every compiled call evaluates it."""
+    names, terms = Names(), ["True"]
+    for read, holder, key, seen in facts:
+        name = names.bind(holder, "holder")
+        if read is _has_length:
+            terms.append(f"len({name}) == {key}")
+        elif read is _has_items and type(holder) is list and len(key.content) <= 16:
+            terms.append(f"len({name}) == {len(key.content)}")
+            terms += [
+                f"{name}[{at}] is {names.bind(x, 'seen')}" for at, x in enumerate(key.content)
+            ]
+        else:
+            keyed = names.bind(key, "key")
+            found = (
+                f"{name}[{keyed}]" if read is getitem else f"{names.bind(read)}({name}, {keyed})"
+            )
+            terms.append(f"{found} is {names.bind(seen, 'seen')}")
+    return names.define([f"def _unchanged(): return {' and '.join(terms)}"], "_unchanged")
+
+
 def _has_text(holder: Any, kept: _Kept) -> bool:
     return bool(repr(np.ascontiguousarray(holder).tolist()) == kept.content)
 
@@ -238,8 +280,12 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
 
 
+def _top(module: str | None) -> str:
+    return (module or "").partition(".")[0]
+
+
 def _is_library(module: str) -> bool:
-    top = module.partition(".")[0]
+    top = _top(module)
     if top == _PACKAGE or top in sys.builtin_module_names:
         return True
     path = getattr(sys.modules.get(module), "__file__", None) or ""
