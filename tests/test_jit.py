@@ -765,6 +765,13 @@ def test_a_users_op_compiles_whatever_it_does_inside(jit, case):
 
 
 @scenario
+def test_an_op_whose_result_goes_unused_leaves_its_input_alone(jit):
+    x, foreign = X.copy(), ops_of_users()[1][2]
+    for slope in repeated(jit(grad(lambda x: foreign(x).sum())), x):
+        yield slope, x
+
+
+@scenario
 def test_what_where_leaves_out_stays_out_when_it_first_turns_nan(jit):
     slope = jit(grad(lambda x: np.where(x > 0, np.sqrt(x), 1 / (1 + np.exp(-x))).sum()))
     with np.errstate(all="ignore"):

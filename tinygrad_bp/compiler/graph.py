@@ -181,15 +181,18 @@ class Program:
         self.inputs, self.outputs, self.carries = list(inputs), list(outputs), carries
         self.users: dict[Node, list[Node]] = {node: [] for node in (*inputs, *outputs)}
         self.nodes: list[Node] = []
+        self.returned = set(outputs)  # and unused calls, whose results go to a check of their shape
         for node in reversed(graph.nodes.values()):
             if node.kind == "require":
-                self.users.setdefault(node, [])
+                self.users[node] = []
+            elif node.kind == "call" and node.attr.sized_by_data and node not in self.users:
+                self.users[node] = []
+                self.returned.add(node)
             if node in self.users:
                 self.nodes.append(node)
                 for arg in dict.fromkeys(node.args):
                     self.users.setdefault(arg, []).append(node)
         self.nodes.reverse()
-        self.returned = set(outputs)
 
     @property
     def carried(self) -> dict[Node, Node]:
