@@ -65,7 +65,7 @@ class Bench:
             if workloads and (not only or any(word in contender.name for word in only)):
                 found = self._run(method, contender, workloads)
                 for name, row in rows.items():
-                    self._enter(row, contender.name, found.get(name), f"{method} of {name}")
+                    self.enter(row, contender.name, found.get(name), f"{method} of {name}")
         return {name: row for name, row in rows.items() if row}
 
     def _run(self, method, contender, workloads):
@@ -89,7 +89,8 @@ class Bench:
         found = {} if done.returncode else pickle.loads(done.stdout)
         return {name: Measurement(**fields) for name, fields in found.items()}
 
-    def _enter(self, row, name, found, what):
+    def enter(self, row, name, found, what):
+        """Put a measurement in its row, or note what is wrong with it."""
         expected = next((other.result for other in row.values() if other.result), None)
         if found is None:
             self.faults.append(f"{name} failed on {what}")
