@@ -1,7 +1,9 @@
 """Automatic gradients against the formulas of backpropagation, on every back end."""
 
+import re
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import hand_formulas
 import numpy as np
@@ -231,3 +233,20 @@ def test_a_broken_rule_fails_the_comparisons(backend, broken, monkeypatch):
         compare_gradients(problem, backend)
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         compare_training(problem, backend, batch_size=3)
+
+
+def test_the_manual_shows_the_current_source_of_the_3_4_1_step_and_it_is_right(capsys):
+    page = Path(__file__).parent.parent / "docs" / "backpropagation.md"
+    *script, shown = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    scope = {"__name__": "page"}
+    exec("\n".join(script), scope)
+    assert capsys.readouterr().out.strip() == shown.strip()
+
+    exec(shown, scope)
+    problem = Problem([3, 4, 1], samples=5, bias=False, reduction="sum", scale=1.0, seed=0)
+    (first, _), (second, _) = problem.network
+    cost, new_first, _, new_second, _ = scope["step"](problem.x, problem.y, first, second, 0.1)
+    network, costs = hand_formulas.descend(problem.network, [(problem.x, problem.y)], 0.1, "sum")
+    assert_close(cost, costs[0])
+    assert_close(new_first, network[0][0])
+    assert_close(new_second, network[1][0])
