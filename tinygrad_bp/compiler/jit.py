@@ -122,6 +122,7 @@ class Jitted:
         outputs = binding.traced_outputs()
 
         if first is not None and not first.binding.agrees_with(binding):
+            del self._entries[key]  # or a later trace might agree with it by chance
             raise _impure("did different work on its first two calls")
         if first is not None and before.random_state() != random_state:
             raise _impure("draws random numbers")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import random
 import sys
-import sysconfig
 from array import array as packed_array
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -30,7 +29,7 @@ from ..core.value import Value
 from .source import Names
 
 _PACKAGE = __name__.partition(".")[0]
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_NEVER_USERS = frozenset({_PACKAGE, "numpy", *sys.stdlib_module_names})
 _PLAIN = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _ANY_NAME = frozenset({"getattr", "vars", "globals", "__dict__", "attrgetter", "asdict"})
 # Methods that run without being named.
@@ -110,7 +109,7 @@ class Watch:
         # The package that defines a root is the user's program, even if it is installed.
         functions = [getattr(root, "func", root) for root in self._pending if callable(root)]
         self._own = {_top(getattr(function, "__module__", None)) for function in functions}
-        self._own -= {_PACKAGE, "numpy", *sys.stdlib_module_names}
+        self._own -= _NEVER_USERS
         while self._pending:
             while self._pending:
                 item = self._pending.pop()
@@ -285,8 +284,6 @@ def _top(module: str | None) -> str:
 
 
 def _is_library(module: str) -> bool:
-    top = _top(module)
-    if top == _PACKAGE or top in sys.builtin_module_names:
-        return True
     path = getattr(sys.modules.get(module), "__file__", None) or ""
-    return top != "__main__" and path.startswith(_INSTALLED)
+    installed = "site-packages" in path or "dist-packages" in path
+    return _top(module) in _NEVER_USERS or (installed and module != "__main__")

@@ -162,6 +162,6 @@ class _Runner:
             elif node.kind == "require":
                 lines.append(f" if not {args[0]}: raise ValueError({names.bind(node.attr)})")
             else:
-                target = f"{self._operand(node)}[...] = " * (node in self.layout.refs)
+                target = f"{self._operand(node)}[...] = " if node in self.layout.refs else ""
                 lines.append(f" {target}{checked_expression(node, args, names)}")
         return names.define(lines, "_stage")
