@@ -207,7 +207,8 @@ for key in [
     case("getitem", lambda x, key=key: x[key], CUBE)
 case("getitem", lambda x: x[0] * x[1] + x * x + x[[0, 0]] + x[:, :1] + x[1, 1], MATRIX)
 case("getitem", lambda x: x[None] * x[()] + x[...], ())
-case("getitem", lambda x: x[x > 0].sum() + x[np.argsort(x)], (4,))
+case("mask", lambda x: x[x > 0].sum(), (4,))
+case("getitem", lambda x: x[np.argsort(x)] * x[x.argmax()], (4,))
 case("iteration", lambda x: sum(row * row for row in x), MATRIX)
 calls(np.take, CUBE, (3,), ([[0, 5], [5, -1]],), ([2, 2], -2), ([], 1))
 calls(np.take, (3,), {"indices": [-4, 7], "mode": "wrap"}, {"indices": [-4, 7], "mode": "clip"})
@@ -293,6 +294,9 @@ case("dot", lambda x: x.dot(2.0), MATRIX)
 for shapes in [((3,), (3,)), (CUBE, (3, 2)), ((), (3,)), (EMPTY, (2,))]:
     case("inner", np.inner, *shapes)
     case("outer", np.outer, *shapes)
+for shapes in [((3,), (3,)), (CUBE, (3, 2)), (EMPTY, (2,))]:
+    case("vecdot", np.vecdot, *shapes)
+case("matmul", np.matmul, (2, 1, 3), (2, 3, 1))
 case("vdot", np.vdot, MATRIX, (3, 2))
 for axes in [0, 1, ([0, 1], [0, -1]), (-1, 0)]:
     case("tensordot", lambda a, b, axes=axes: np.tensordot(a, b, axes), CUBE, MATRIX)

@@ -122,7 +122,7 @@ def test_singular_values_refuse_a_second_derivative_by_name(order):
         hessian(lambda a: np.linalg.norm(a, order))(np.array([[1.0, 2.0], [3.0, 5.0]]))
 
 
-TAKE_TWO = {np.isclose, np.allclose, np.array_equal, np.searchsorted, np.digitize}
+TAKE_TWO = {np.isclose, np.allclose, np.array_equal, np.array_equiv, np.searchsorted, np.digitize}
 
 
 @pytest.mark.parametrize("function", sorted(NO_GRADIENT, key=lambda f: f.__name__))

@@ -8,7 +8,17 @@ from typing import Any, overload
 
 import numpy as np
 
-from .arrays import NUMBERS, Array, Shape, Traced, as_array, is_weak, read_only, unbroadcast
+from .arrays import (
+    NUMBERS,
+    Array,
+    Shape,
+    Traced,
+    as_array,
+    floating,
+    is_weak,
+    read_only,
+    unbroadcast,
+)
 from .modes import current_mode, using
 from .pickling import PickledByName
 from .registry import BUILTIN, NUMPY
@@ -271,8 +281,9 @@ class Op(PickledByName):
         def refuse(*_: Any) -> Any:
             raise self._error(position, refusal)
 
+        # A factor, since forward mode would discard a term that does not depend on g.
         return tree_map(
-            lambda x: x if x is None else x + dead_end(np.zeros((), x.dtype)[()], cut, refuse),
+            lambda x: x if x is None else x * dead_end(floating(x).dtype.type(1), cut, refuse),
             found,
         )
 

@@ -26,6 +26,7 @@ class PickledByName:
     name: str
     forward: Callable[..., Any]
     rules: tuple[Callable[..., Any] | None, ...]
+    _origin: tuple[str, str] | None = None  # in a worker: so that it comes home as the original
 
     def __copy__(self) -> Self:
         return self
@@ -44,12 +45,12 @@ class PickledByName:
 
     @cached_property
     def _fields(self) -> Fields:
-        own = dict(vars(self))
+        module, name = self._home()
+        own = {**vars(self), "_origin": (module, name)}
 
         def fields() -> dict[str, Any]:
             return own
 
-        module, name = self._home()
         fields.__module__, fields.__qualname__ = module, f"{name}._fields"
         return fields
 
@@ -60,7 +61,7 @@ class PickledByName:
             for name, item in getattr(sys.modules.get(module), "__dict__", {}).items():
                 if item is self:
                     return module, name
-        return "__main__", f"<locals>.{self.name}"
+        return self._origin or ("__main__", f"<locals>.{self.name}")
 
 
 def _find(kind: type[PickledByName], module: str, name: str) -> PickledByName:

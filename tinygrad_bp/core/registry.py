@@ -21,6 +21,7 @@ def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Function], Fun
     """Make NumPy's functions call the decorated one whenever an argument is a value."""
 
     def register(function: Function) -> Function:
+        function.__qualname__ = numpy_name(numpy_functions[0])  # for errors in its arguments
         NUMPY.update(dict.fromkeys(numpy_functions, function))
         return function
 

@@ -268,9 +268,12 @@ class Value:
         return wrap(self._read())
 
     def __float__(self) -> float:
-        return float(
-            _constant(self, "float(v), like the math module,", "np.exp(v) and its kin, or v.item()")
-        )
+        if self._tracked:
+            raise TypeError(
+                "float(v) and the math module would drop the gradient. To keep it, use NumPy's "
+                "functions, such as np.exp(v). For the number alone, write v.item()."
+            )
+        return float(_constant(self, "float(v)"))
 
     def __int__(self) -> int:
         return int(_constant(self, "int(v)", "int(v.item())"))
@@ -292,6 +295,11 @@ class Value:
                     "df.to_numpy() @ v for df @ v, and v itself for np.asarray(v)."
                 )
             return np.array(_constant(self, "np.asarray(v)"), dtype)
+
+    @property
+    def _mask(self) -> Any:  # np.ma would take our `_data` for its own, but it asks for this too
+        _constant(self, "a masked array")
+        return np.False_
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._op is not None:

@@ -1,4 +1,4 @@
-"""Ops that NumPy lacks. All stay finite and free of warnings at any finite input."""
+"""Ops that NumPy lacks. None overflows where its formula, written out, would."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, floating
+from ..core.arrays import Array, floating, surely_none
 from ..core.op import op
 from ..core.value import Axes
 from .reductions import restore_axes
@@ -84,6 +84,9 @@ def log_softmax(x: Array, *, axis: Axes = -1) -> Array:
 def _logsumexp_rule(
     g: Array, out: Array, x: Array, axis: Axes = None, keepdims: bool = False
 ) -> Any:
+    if not surely_none(infinite := np.isinf(out)):  # equal infinities share, as ties do in max
+        ties = np.where(x == restore_axes(out, x.shape, axis), 0, -np.inf).astype(x.dtype)
+        x = np.where(restore_axes(infinite, x.shape, axis), ties, x)
     return restore_axes(g, x.shape, axis) * softmax(x, axis=axis)
 
 

@@ -14,10 +14,10 @@ NO_GRADIENT.update([
     np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal,
     np.logical_and, np.logical_or, np.logical_xor, np.logical_not, np.any, np.all,
     np.isfinite, np.isinf, np.isnan, np.isposinf, np.isneginf, np.signbit,
-    np.isclose, np.allclose, np.array_equal, np.iscomplexobj, np.isrealobj,
-    np.sign, np.floor, np.ceil, np.trunc, np.rint, np.round, np.around, np.floor_divide,
+    np.isclose, np.allclose, np.array_equal, np.array_equiv, np.iscomplexobj, np.isrealobj,
+    np.sign, np.floor, np.ceil, np.trunc, np.rint, np.round, np.around, np.fix, np.floor_divide,
     np.argmax, np.argmin, np.argsort, np.argpartition, np.argwhere, np.nonzero, np.flatnonzero,
-    np.count_nonzero, np.searchsorted, np.digitize,
+    np.count_nonzero, np.searchsorted, np.digitize, np.array2string, np.array_str,
     np.shape, np.ndim, np.size, np.result_type, np.zeros_like, np.ones_like, np.empty_like,
 ])  # fmt: skip
 

@@ -40,6 +40,15 @@ def _power_by_exponent(g: Array, out: Array, x: Array, y: Array) -> Array:
     return g * out * np.log(nonzero(x) * g.dtype.type(1))  # 0**y is flat
 
 
+def _lead(out: Array, x: Array, y: Array) -> Array:
+    """x - y, where equal infinities tie: log-probabilities of -inf are ordinary data."""
+    if surely_none(infinite := np.isinf(out)):
+        return x - y
+    tied = infinite & (x == y)
+    zero = np.zeros((), out.dtype)
+    return np.where(tied, zero, x) - np.where(tied, zero, y)
+
+
 def _share(g: Array, loses: Array, ties: Array) -> Array:
     return np.where(loses, 0, g if surely_none(ties) else np.where(ties, g * 0.5, g))
 
@@ -80,12 +89,14 @@ _ufunc(np.log2, lambda g, out, x: g / (x * LN2))
 _ufunc(np.log10, lambda g, out, x: g / (x * LN10))
 _ufunc(np.log1p, lambda g, out, x: g / (1 + x))
 _ufunc(
-    np.logaddexp, lambda g, out, x, y: g * sigmoid(x - y), lambda g, out, x, y: g * sigmoid(y - x)
+    np.logaddexp,
+    lambda g, out, x, y: g * sigmoid(_lead(out, x, y)),
+    lambda g, out, x, y: g * sigmoid(_lead(out, y, x)),
 )
 _ufunc(
     np.logaddexp2,
-    lambda g, out, x, y: g * sigmoid((x - y) * LN2),
-    lambda g, out, x, y: g * sigmoid((y - x) * LN2),
+    lambda g, out, x, y: g * sigmoid(_lead(out, x, y) * LN2),
+    lambda g, out, x, y: g * sigmoid(_lead(out, y, x) * LN2),
 )
 
 _ufunc(np.sin, lambda g, out, x: g * np.cos(x))

@@ -160,6 +160,10 @@ def _sort(
 def _repeat(a: Array, repeats: Any, axis: int | None = None) -> Array:
     a = np.ravel(a) if axis is None or not a.ndim else a
     axis = normalize_axis_index(axis or 0, a.ndim)
+    if type(repeats) is int:
+        before, size, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
+        spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, size, repeats, *after))
+        return spread.reshape((*before, size * repeats, *after))
     return _getitem(a, along(axis, np.repeat(np.arange(a.shape[axis]), plain(repeats))))
 
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.arrays import Array, floating
+from ..core.arrays import Array, floating, surely_none
 from ..core.op import op
 from ..core.registry import implements
 from ..core.value import Axes, plain
 from .indexing import ARRAY, scatter
-from .reductions import axes_of, kept_shape, product_of_others, root
+from .reductions import axes_of, kept_shape, product_of_others, root, sum_of_squares
 from .shapes import operand
 
 
@@ -48,12 +48,10 @@ def _times_hessian(g: Array, out: Array, a: Array, *_: Array) -> Array:
     return cofactors_change(a, g)
 
 
-@op(_times_hessian)
-def cofactors(a: Array) -> Array:
-    """The gradient of det."""
+def _cofactors(a: Array, det: Array = None) -> Array:
     if type(a) is np.ndarray:  # with real numbers at hand, try the inverse: it is much cheaper
         with np.errstate(all="ignore"):
-            det = np.linalg.det(a)[..., None, None]
+            det = (np.linalg.det(a) if det is None else det)[..., None, None]
             if (np.isfinite(det) & (abs(det) > np.finfo(det.dtype).tiny)).all():
                 found = det * np.linalg.inv(a).mT
                 if np.isfinite(found).all():
@@ -62,7 +60,12 @@ def cofactors(a: Array) -> Array:
     return sign * (u * product_of_others(values)[..., None, :]) @ vt
 
 
-op(lambda g, out, a: g[..., None, None] * cofactors(a), numpy=np.linalg.det)(np.linalg.det)
+def _det_rule(g: Array, out: Array, a: Array) -> Array:
+    return g[..., None, None] * (_cofactors(a, out) if type(a) is np.ndarray else cofactors(a))
+
+
+cofactors = op(_times_hessian, name="cofactors")(_cofactors)  # the gradient of det
+op(_det_rule, numpy=np.linalg.det)(np.linalg.det)
 
 
 def _third_derivative(g: Array, out: Array, a: Array, change: Array) -> Array:
@@ -89,16 +92,19 @@ def cofactors_change(a: Array, change: Array) -> Array:
     return sign * u @ (eye * diagonal - without_both * turned.mT) @ vt
 
 
-def _logabsdet_rule(g: Array, out: Array, a: Array) -> Array:
+def _slogdet_rule(g: Array, out: Array, a: Array) -> Array:
+    singular = np.isinf(out)[1, ..., None, None]
+    if surely_none(singular):
+        return g[1, ..., None, None] * np.linalg.inv(a).mT
     # A singular matrix has no slope, but must not make inv refuse the rest of its stack.
-    singular = np.isinf(out)[..., None, None]
     inverse = np.linalg.inv(np.where(singular, np.eye(a.shape[-1], dtype=a.dtype), a))
-    return g[..., None, None] * np.where(singular, np.nan, inverse.mT)
+    return g[1, ..., None, None] * np.where(singular, np.nan, inverse.mT)
 
 
-@op(_logabsdet_rule)
-def logabsdet(a: Array) -> Array:
-    return np.linalg.slogdet(a)[1]
+@op(_slogdet_rule)
+def slogdet(a: Array) -> Array:
+    """Signs and logarithms in one array, since one factorization gives both."""
+    return np.stack(np.linalg.slogdet(a))
 
 
 class SlogdetResult(NamedTuple):
@@ -108,7 +114,8 @@ class SlogdetResult(NamedTuple):
 
 @implements(np.linalg.slogdet)
 def _slogdet(a: Array) -> SlogdetResult:
-    return SlogdetResult(np.linalg.slogdet(plain(a))[0], logabsdet(a))
+    both = slogdet(a)
+    return SlogdetResult(plain(both)[0].copy(), both[1])
 
 
 def _cholesky_rule(g: Array, out: Array, a: Array) -> Array:
@@ -146,7 +153,7 @@ def _norm(x: Array, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError(f"np.linalg.norm works over one axis or two, not {len(axes)}")
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2), ("f", 2)):
-        norm = root((x * x).sum(axis=axes))
+        norm = root(sum_of_squares(x, axis=axis if axis is None else axes))
     elif len(axes) == 1:
         norm = _vector_norm(abs(x), ord, axes[0])
     elif ord in (2, -2, "nuc"):

@@ -1,4 +1,4 @@
-"""Matrix products. Every contraction comes down to `matmul`, and so to BLAS."""
+"""Matrix products. Contractions come down to `matmul`, and so to BLAS, or to `vecdot`."""
 
 from __future__ import annotations
 
@@ -25,23 +25,47 @@ def _rows(x: Array) -> Array:
     return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def _dense(g: Array) -> Array:
+    """The gradient of a sum is a broadcast view, which NumPy would multiply without BLAS."""
+    return g.copy() if type(g) is np.ndarray and 0 in g.strides else g
+
+
+def _stacked(a: Array, b: Array) -> Array:
+    return a * b if a.shape[-1] == 1 else a @ b  # matmul is slow at outer products
+
+
 def _matmul_by_left(g: Array, out: Array, a: Array, b: Array) -> Array:
     if b.ndim == 1:
         return g * b if a.ndim == 1 else g[..., None] * b
     if b.ndim == 2:
-        return g @ b.T
-    return (b @ g[..., None])[..., 0] if a.ndim == 1 else g @ b.mT
+        return _dense(g) @ b.T
+    return (b @ g[..., None])[..., 0] if a.ndim == 1 else _stacked(_dense(g), b.mT)
 
 
 def _matmul_by_right(g: Array, out: Array, a: Array, b: Array) -> Array:
+    g = _dense(g)
     if b.ndim == 1:
         return g * a if a.ndim == 1 else g.ravel() @ _rows(a)
     if a.ndim == 1:
         return a[:, None] * g[..., None, :]
-    return _rows(a).T @ _rows(g) if b.ndim == 2 else a.mT @ g
+    return _rows(a).T @ _rows(g) if b.ndim == 2 else _stacked(a.mT, g)
 
 
 op(_matmul_by_left, _matmul_by_right, broadcasts=True, numpy=np.matmul)(operator.matmul)
+
+
+@op(
+    lambda g, out, a, b: g[..., None] * b,
+    lambda g, out, a, b: g[..., None] * a,
+    broadcasts=True,
+    numpy=np.vecdot,
+)
+def vecdot(a: Array, b: Array) -> Array:
+    if not np.ndim(a) or np.shape(a)[-1:] != np.shape(b)[-1:]:
+        raise ValueError(f"the last axes of shapes {np.shape(a)} and {np.shape(b)} do not match")
+    if type(a) is type(b) is np.ndarray:
+        return np.einsum("...i,...i", a, b)
+    return (a * b).sum(axis=-1)
 
 
 @implements(np.tensordot)
@@ -192,6 +216,15 @@ def _layout(
         return None if list(axes) == sorted(axes) else axes, shape
 
     labels = batch + rows + columns
+    if batch and inner and not rows and not columns:
+        shape = tuple(sizes[label] for label in batch)
+        return (
+            as_matrices(of_a, batch, inner),
+            as_matrices(of_b, batch, inner),
+            vecdot,
+            shape,
+            batch,
+        )
     return (
         as_matrices(of_a, batch, rows, inner),
         as_matrices(of_b, batch, inner, columns),

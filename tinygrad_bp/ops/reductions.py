@@ -100,6 +100,13 @@ cumsum = op(lambda g, out, x, axis: np.flip(np.cumsum(np.flip(g, axis), axis), a
 cumprod = op(_cumprod_rule)(np.cumprod)
 
 
+@op(lambda g, out, x, axis: restore_axes(g * 2, x.shape, axis) * x)
+def sum_of_squares(x: Array, *, axis: Axes) -> Array:
+    if axis is None and type(x) is np.ndarray:
+        return np.vdot(x, x)
+    return (x * x).sum(axis=axis)
+
+
 @op(lambda g, out, x: g * (out != 0) / (2 * out + (out == 0)))
 def root(x: Array) -> Array:
     """The square root of a sum of squares, whose gradient is 0 at 0 by convention."""
@@ -236,10 +243,14 @@ def _var(
     refuse("var", out=out)
     a = floating(_cast(a, dtype))
     centred = a - (_mean(a, axis, keepdims=True, where=where) if mean is None else mean)
-    freedom = _count(a, axis, keepdims, where) - (ddof if correction is None else correction)
-    return np.sum(centred * centred, axis, keepdims=keepdims, where=where) / (
-        freedom * (freedom > 0)
+    ddof = ddof if correction is None else correction
+    freedom = _count(a, axis, keepdims, where) - (
+        ddof.item() if isinstance(ddof, np.generic) else ddof
     )
+    axes = axes_of(a.ndim, axis)
+    total = sum_of_squares(centred if where is True else np.where(where, centred, 0), axis=axes)
+    total = total.reshape(kept_shape(a.shape, axes)) if keepdims else total
+    return total / (freedom * (freedom > 0))
 
 
 @implements(np.std)

@@ -245,6 +245,8 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", **kwargs: Any) ->
             "np.pad on a Value has the modes constant, edge, wrap, and even reflect and symmetric; "
             "build others with np.concatenate"
         )
+    if unknown := kwargs.keys() - {"reflect_type" if copies else "constant_values"}:
+        raise ValueError(f"np.pad in mode {mode!r} does not take {', '.join(unknown)}=")
     if isinstance(pad_width, dict):
         by_axis = {
             normalize_axis_index(axis, array.ndim): width for axis, width in pad_width.items()
