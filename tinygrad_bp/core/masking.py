@@ -96,7 +96,7 @@ class MaskedPull:
 def _through_structure(
     node: Value, live: Array, out: Array, inputs: Sequence[Array], edges: Sequence[int]
 ) -> tuple[list[Array], Array, list[Array]]:
-    """Masks for the inputs of any op, and its operands without their dead NaNs.
+    """Masks for the inputs of any op, and its operands with their dead elements disarmed.
 
     A rule is linear in g, so a NaN put into each live element of g comes out at just those
     inputs that a live element depends on. Where the op's own slope is undefined a NaN comes out
@@ -116,7 +116,7 @@ def _through_structure(
     zeros = np.zeros(node._out.shape, node._out.dtype)
     marked = np.where(live, np.nan, zeros)
     masks, undefined = nans(marked, node._out, *saved), nans(zeros, node._out, *saved)
-    cleaned = list(inputs)
+    idle_out, idle = node._out, list(saved)  # what dead elements will hold
     if not all(map(surely_none, undefined)):
         rng, unknown = np.random.default_rng(0), undefined
         for low, high in _HARMLESS:
@@ -129,12 +129,17 @@ def _through_structure(
             if all(map(surely_none, still)):
                 break
             unknown = list(map(np.logical_and, unknown, still))
-        for at, mask, bad in zip(probed, masks, undefined, strict=True):
-            x = saved[at]
-            sound = np.isfinite(x) & ~_any_to(bad, x.shape)
-            cleaned[at] = _keep(_any_to(mask, x.shape) | sound, inputs[at], harmless[at + 1])
-        out = _keep(live | np.isfinite(node._out), out, harmless[0])
-    by_position = dict(zip(probed, masks, strict=True))
+        for at, bad in zip(probed, undefined, strict=True):
+            sound = np.isfinite(saved[at]) & ~_any_to(bad, saved[at].shape)
+            idle[at] = _keep(sound, saved[at], harmless[at + 1])
+        idle_out = _keep(np.isfinite(idle_out), idle_out, harmless[0])
+    # As constants, dead elements also stay out of the next derivative.
+    by_position, cleaned = dict(zip(probed, masks, strict=True)), list(inputs)
+    for at, mask in by_position.items():
+        if idle[at] is not inputs[at]:
+            cleaned[at] = _keep(_any_to(mask, saved[at].shape), inputs[at], idle[at])
+    numbers = node._out if idle_out is node._out else _keep(live, node._out, idle_out)
+    out = numbers if out is node._out else op.record(numbers, cleaned, node._params)
     return [by_position[at] for at in edges], out, cleaned
 
 

@@ -170,6 +170,14 @@ class Op(PickledByName):
         value._inputs, value._saved, value._params = (x, y), (a, b), TWO_SCALARS
         return value
 
+    def record(self, out: Array, inputs: Sequence[Any], params: Params = NO_PARAMS) -> Value:
+        """A tracked value that holds `out`, as if the op had made it from `inputs`."""
+        value = wrap(out)
+        value._tracked, value._op, value._params = True, self, params
+        value._inputs, value._saved, value._out = inputs, [plain(item) for item in inputs], out
+        value._edges = [position for position, item in enumerate(inputs) if is_tracked(item)]
+        return value
+
     def pull(
         self, g: Array, out: Array, inputs: Sequence[Array], params: Params, edges: Sequence[int]
     ) -> list[Array]:
@@ -368,22 +376,17 @@ def op(
 
 def link(array: Array, parent: Any = None) -> Value:
     """A new tracked value that holds `array` and passes its gradient on to `parent`."""
-    return _node(_identity, array, (parent,), (array,))
+    value = _identity.record(array, (array,))
+    if is_tracked(parent):
+        value._inputs, value._edges = (parent,), (0,)
+    return value
 
 
 def dead_end(array: Array, parents: Sequence[Any], refuse: Rule) -> Value:
     """A value that depends on `parents`, but whose rule is to raise."""
     blocked = Op(lambda *_: array, [refuse], "no_derivative", variadic=True)
     blocked.builtin = True
-    return _node(blocked, array, parents, [plain(parent) for parent in parents])
-
-
-def _node(made_by: Op, array: Array, inputs: Sequence[Any], saved: Sequence[Array]) -> Value:
-    value = wrap(array)
-    value._tracked, value._op, value._params = True, made_by, NO_PARAMS
-    value._inputs, value._saved, value._out = inputs, saved, array
-    value._edges = [position for position, item in enumerate(inputs) if is_tracked(item)]
-    return value
+    return blocked.record(array, parents)
 
 
 def _read_in_place(x: Value, inputs: Sequence[Any]) -> bool:
@@ -427,6 +430,7 @@ def _called_like(numpy: Callable[..., Any], target: Op) -> Callable[..., Any]:
             kwargs = dict(named[len(target.rules) :])
         return target(*args, **kwargs)
 
+    call.__wrapped__ = target  # type: ignore[attr-defined]
     return call
 
 

@@ -130,7 +130,7 @@ def _take(
 ) -> Array:
     if out is not None or mode not in ("raise", "wrap", "clip"):
         raise TypeError("np.take on a Value takes no out=, and the modes raise, wrap and clip")
-    a = np.ravel(a) if axis is None else a
+    a = np.ravel(a) if axis is None or not np.ndim(a) else a
     axis = normalize_axis_index(axis or 0, np.ndim(a))
     indices, size = _indices(indices).astype(np.intp), np.shape(a)[axis]
     if mode != "raise":

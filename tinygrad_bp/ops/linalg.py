@@ -177,4 +177,5 @@ def _vector_norm(sizes: Array, ord: Any, axis: int) -> Array:
     if ord in (0, 1):
         return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(axis=axis)
     total = (sizes ** float(ord)).sum(axis=axis)
-    return np.where(total == 0, 0, (total + (total == 0)) ** (1 / float(ord)))
+    flat = (total == 0) & (ord > 0)
+    return np.where(flat, 0, (total + flat) ** (1 / float(ord)))

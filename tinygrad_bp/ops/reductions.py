@@ -138,7 +138,7 @@ def _reduce(
     where: Any,
 ) -> Array:
     if where is not True:
-        a = np.where(where, a, neutral)
+        a = np.where(np.broadcast_to(where, a.shape), a, neutral)
     if initial is not None and not a.size:
         return sum_(a, axis=axis, keepdims=keepdims) + initial
     result = reduction(a, axis=axis, keepdims=keepdims)
