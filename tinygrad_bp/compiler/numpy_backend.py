@@ -125,7 +125,8 @@ class _Writer:
         return self.names.define(lines, "_run")
 
     def _result(self, node: Node) -> str:
-        return self.text[node] + "[()]" * (not node.shape and node.maps(np.where))
+        maybe_array = node.kind == "update" or node.maps(np.where)  # the rest give NumPy scalars
+        return self.text[node] + "[()]" * (maybe_array and not node.shape)
 
     def _hold(self, node: Node, array: Array) -> None:
         self.buffers[node], self.text[node] = array, self.names.bind(array, "buffer")
