@@ -1,5 +1,8 @@
 """Reverse-mode automatic differentiation for NumPy, small enough to read."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from . import datasets, nn, ops, optim, viz
 from .check.anomaly import AnomalyError, detect_anomaly
 from .check.gradcheck import gradcheck
@@ -10,6 +13,16 @@ from .core.op import Op, RuleError, op
 from .core.transforms import grad, hessian, hvp, jacobian, jvp, value_and_grad, vjp
 from .core.value import Value
 from .ops.activations import log_sigmoid, log_softmax, logsumexp, relu, sigmoid, softmax, softplus
+
+if TYPE_CHECKING:
+    from . import testing as testing
+else:
+
+    def __getattr__(name):
+        if name == "testing":  # it needs Hypothesis, so it is loaded on first use
+            return import_module(".testing", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "AnomalyError",

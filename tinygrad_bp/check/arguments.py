@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import as_array
+from ..core.arrays import Array, as_array
 from ..core.modes import no_grad
 from ..core.op import Op
-from ..core.tree import is_numbers, tree_map
+from ..core.tree import is_numbers, leaves, leaves_like, tree_map
 from ..core.value import Value, plain
 from .report import Row
 
@@ -20,122 +20,138 @@ class Arguments:
     """The arguments for `f`, with a value in place of each array that is to be checked."""
 
     def __init__(self, f: Callable[..., Any], inputs: Sequence[Any], wrt: Any, by_hand: bool):
-        self.f, self.by_hand = f, by_hand
+        self.f, self.args, self.by_hand = f, list(inputs), by_hand
         self.names: dict[Value, str] = {}  # of the values to check
         self.positions: dict[Value, int] = {}
         self.skipped: list[Row] = []
         self.integers: set[Value] = set()  # written without a point, so perhaps counts or labels
-        self.given, self.args = wrt is None, list(inputs)
-        if wrt is not None:
-            for position, (name, item) in enumerate(_named(wrt, "")):
-                if not isinstance(item, Value) or item._op is not None:
-                    raise TypeError(
-                        "wrt takes a module, or the leaf values that f uses; "
-                        "pass arrays as arguments of f instead"
-                    )
-                self._add(item, name or "wrt", position)
-            self.checked = _rebuilt(wrt)
-        else:
-            self._vary_inputs(_parameter_names(f, len(inputs)))
-            self.checked = self.args
+        self.checked = self._take_inputs() if wrt is None else self._take_parameters(wrt)
         if not self.names:
             raise ValueError(
                 "nothing to check: give inputs, as in gradcheck(f, x), or parameters that are "
                 "not frozen, as in gradcheck(lambda: cost(net(x), y), wrt=net)"
             )
 
+    def call(self, function: Callable[..., Any] | None = None) -> Any:
+        """Call `f`, or `function`, on copies of the arguments that it is free to change."""
+
+        def own(x: Any) -> Any:
+            x = plain(x) if self.by_hand else x
+            return x.copy() if isinstance(x, np.ndarray) else x
+
+        return (function or self.f)(*tree_map(own, self.args))
+
+    def hand_gradients(self, grad: Callable[..., Any]) -> dict[Value, Array]:
+        """What `grad` returns for each value under test."""
+        returned = self.call(grad)
+        if len(self.checked) == 1 and not _is_packed(returned, self.checked[0]):
+            returned = [returned]
+        if not isinstance(returned, list | tuple) or len(returned) != len(self.checked):
+            raise ValueError(
+                f"grad must return {len(self.checked)} gradients, one for each input "
+                "(None for an input to leave out)"
+            )
+        gradients: dict[Value, Array] = {}
+        for like, given in zip(self.checked, returned, strict=True):
+            if given is not None and _values(like):
+                parts = leaves_like(like, given, "result of grad")
+                for value, part in zip(leaves(like), parts, strict=True):
+                    if isinstance(value, Value) and value in self.names and part is not None:
+                        gradients[value] = gradients.get(value, 0) + as_array(plain(part))
+        if not gradients:
+            raise ValueError("grad returned None: it must return one gradient for each input")
+        return gradients
+
     def _add(self, value: Value, name: str, position: int) -> None:
         if not value.requires_grad:
             self.skipped.append(Row.unmeasured(name, value.shape, "skipped", "frozen"))
         elif value not in self.names:
             taken = name in self.names.values()
-            self.names[value] = f"{name} ({len(self.names)})" if taken else name
+            self.names[value] = f"{name} ({position})" if taken else name
             self.positions[value] = position
 
-    def _vary_inputs(self, names: Sequence[str]) -> None:
-        f, given = self.f, list(self.args)
-        ruled = [
-            at
-            for at in range(len(given))
-            if not isinstance(f, Op) or f.variadic or f.rules[at : at + 1] != (None,)
-        ]
+    def _take_parameters(self, wrt: Any) -> list[Any]:
+        named = list(_named(list(wrt) if isinstance(wrt, Iterator | set) else wrt, ""))
+        for position, (name, item) in enumerate(named):
+            if not isinstance(item, Value) or item._op is not None:
+                raise TypeError(
+                    "wrt takes a module, or leaf values that f uses; pass arrays as inputs of f"
+                )
+            self._add(item, name or item.name or "wrt", position)
+        return [item for _, item in named]
+
+    def _take_inputs(self) -> list[Any]:
+        f, args = self.f, self.args
+        rules = f.rules if isinstance(f, Op) else ()
+        ruled = [at for at in range(len(args)) if rules[at : at + 1] != (None,)]
         for at in ruled:
-            self.args[at] = tree_map(lambda x: _varied(x, "f"), given[at], is_numbers)
-        # NumPy's integers are labels or indices. Python's are varied wherever f allows it.
-        floats = any(isinstance(x, Value) for _, x in _named(self.args, ""))
-        for at in ruled:
-            kinds = "iu" if not floats or not _has_arrays(given[at]) else ""
-            before = self.args[at]
-            self.args[at] = tree_map(lambda x: _varied(x, kinds), before, is_numbers)  # noqa: B023
-            added = _values(self.args[at]) - _values(before)
-            if added and not self._runs():
-                self.args[at] = before
-            elif floats:
-                self.integers |= added
-        if not _values(self.args):
-            self.call(f)  # if f cannot run at all, its own error says more than ours
-        for at, (name, arg) in enumerate(zip(names, self.args, strict=True)):
-            for path, item in _named(arg, name):
-                if isinstance(item, Value) and at in ruled:
+            args[at] = _varied(args[at], "f")
+        self._try_integers(ruled)
+        for at, name in enumerate(_parameter_names(f, len(args))):
+            for path, item in _named(args[at], name):
+                if at in ruled and isinstance(item, Value):
                     self._add(item, path, at)
-                elif isinstance(item, np.ndarray | int | list):
+                elif isinstance(item, Value | np.ndarray | float | int | list):
                     why = "integers" if at in ruled else "no rule"
                     self.skipped.append(Row.unmeasured(path, np.shape(item), "skipped", why))
+        return args
 
-    def _runs(self) -> bool:
-        try:
-            with no_grad():
-                self.call(self.f)
-        except (TypeError, ValueError, LookupError):
-            return False
-        return True
-
-    def call(self, function: Callable[..., Any]) -> Any:
-        """Call `function` on the arguments, in copies that it is free to change."""
-
-        def own(x: Any) -> Any:
-            x = plain(x) if self.by_hand else x
-            return x.copy() if isinstance(x, np.ndarray) and (self.given or self.by_hand) else x
-
-        return function(*tree_map(own, self.args))
-
-
-def _varied(x: Any, kinds: str) -> Any:
-    """`x` as a leaf value, if it holds numbers of one of these `kinds`."""
-    if isinstance(x, Value):
-        return x if x._op is None else Value(x._read())
-    if isinstance(x, int | float | complex | list) or hasattr(x, "__array__"):
-        kind = np.asarray(x).dtype.kind
-        if kind in kinds or kind == "c":
-            return Value(as_array(x))
-    return x
+    def _try_integers(self, positions: Sequence[int]) -> None:
+        """Vary the integers that f also takes as floats; but beside floats, arrays are labels."""
+        has_floats, refusals = bool(_values(self.args)), []
+        for at in positions:
+            before = self.args[at]
+            if has_floats and any(isinstance(x, np.ndarray | np.integer) for x in leaves(before)):
+                continue
+            self.args[at] = _varied(before, "iu")
+            if added := _values(self.args[at]) - _values(before):
+                try:
+                    with no_grad():
+                        self.call()
+                    self.integers |= added if has_floats else set()
+                except Exception as error:
+                    self.args[at] = before
+                    refusals.append(error)
+        if refusals and not _values(self.args):
+            raise refusals[0]
 
 
-def _has_arrays(tree: Any) -> bool:
-    return any(isinstance(x, np.ndarray | np.integer) for _, x in _named(tree, ""))
+def _varied(tree: Any, kinds: str) -> Any:
+    """`tree` with a leaf value for each array of one of these `kinds` of number."""
+
+    def varied(x: Any) -> Any:
+        if isinstance(x, Value):
+            return x if x._op is None else Value(x._read())
+        numeric = isinstance(x, int | float | complex | list) or hasattr(x, "__array__")
+        return Value(x) if numeric and np.asarray(x).dtype.kind in kinds + "c" else x
+
+    return tree_map(varied, tree, is_numbers)
+
+
+def _is_packed(returned: Any, like: Any) -> bool:
+    """Whether the gradient of a lone input came inside a list or tuple of one."""
+    if not isinstance(returned, list | tuple) or len(returned) != 1:
+        return False
+    if isinstance(like, list | tuple) and len(like) == 1:
+        return isinstance(returned[0], type(like))
+    return not isinstance(like, Value) or np.shape(returned) != like.shape
 
 
 def _values(tree: Any) -> set[Value]:
     return {x for _, x in _named(tree, "") if isinstance(x, Value)}
 
 
-def _rebuilt(wrt: Any) -> list[Any]:
-    return [item for _, item in _named(wrt, "")]
-
-
 def _named(tree: Any, path: str) -> Iterator[tuple[str, Any]]:
     """The leaves of a nest, or the parameters of a module, each with a name."""
-    if hasattr(tree, "named_parameters"):
-        for name, item in tree.named_parameters():
-            yield f"{path}.{name}" if path else name, item
-    elif isinstance(tree, dict):
-        for key, item in tree.items():
+    if isinstance(tree, dict) or hasattr(tree, "named_parameters"):
+        for key, item in tree.items() if isinstance(tree, dict) else tree.named_parameters():
             yield from _named(item, f"{path}.{key}" if path else str(key))
     elif isinstance(tree, list | tuple) and not is_numbers(tree):
         for at, item in enumerate(tree):
-            yield from _named(item, getattr(item, "name", None) or f"{path or 'wrt'}[{at}]")
+            own = item.name if isinstance(item, Value) else None
+            yield from _named(item, own or f"{path or 'wrt'}[{at}]")
     else:
-        yield path or getattr(tree, "name", None) or "", tree
+        yield path, tree
 
 
 def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
@@ -143,5 +159,5 @@ def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
         parameters = inspect.signature(getattr(f, "forward", f)).parameters.values()
     except (ValueError, TypeError):  # some compiled functions have no signature
         return [f"input {at}" for at in range(count)]
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return [*names, *(f"input {at}" for at in range(len(names), count))][:count]

@@ -40,8 +40,16 @@ class Line(NamedTuple):
 class Slopes(NamedTuple):
     slope: Array
     error: Array
+    step: Array  # the shortest of the window
     jump: Array  # between the one-sided slopes, where that lasts down to the rounding error
     flat: Array  # no step in the window changed the outputs at all
+
+    @property
+    def resolved(self) -> Array:
+        return self.error < RESOLVED * abs(self.slope)
+
+    def excludes(self, slope: Array, error: Array = 0) -> Array:
+        return abs(self.slope - slope) > self.error + error
 
 
 class Ladder:
@@ -60,7 +68,7 @@ class Ladder:
 
     def descend(self, active: Array) -> None:
         """Sample the next rung of the `active` lines."""
-        for at in np.flatnonzero(active):
+        for at in np.flatnonzero(active).tolist():
             change, step = self.lines[at].change, self.steps[self.rungs, at, 0]
             self.changes[:, self.rungs, at] = change(step), change(-step)
         self.rungs += 1
@@ -74,55 +82,83 @@ class Ladder:
         slope = richardson[1:] + gap / (RATIO**4 - 1)
         jump = _TO_JUMP[0] * bend[:-2] + _TO_JUMP[1] * bend[1:-1] + _TO_JUMP[2] * bend[2:]
         residual = np.maximum(abs(gap), abs(jump)) * steps[2:]
-        usable = np.isfinite(residual)
+        usable = np.isfinite(residual + slope)
         # One residual may be small by luck, but noise seen at a finer step is present here too.
         noise = np.fmax.accumulate(np.where(usable, residual, 0)[::-1])[::-1]
         error = SAFETY * (np.maximum(noise, self.noise) / steps[2:] + EPS * abs(slope))
-        return Slopes(slope, np.where(usable, error, np.inf), jump, (slope == 0) & (residual == 0))
+        return Slopes(
+            slope=np.where(usable, slope, np.nan),
+            error=np.where(usable, error, np.inf),
+            step=np.broadcast_to(steps[2:], slope.shape),
+            jump=jump,
+            flat=(slope == 0) & (residual == 0),
+        )
 
     def best(self) -> Slopes:
         """The window with the least error, for each line and weighting."""
         windows = self.windows()
-        found = _pick(windows, windows.error.argmin(axis=0))
+        # Steps that leap over a steep feature see next to no slope, and so next to no error.
+        steepest = np.where(windows.resolved, abs(windows.slope), 0)
+        finer = np.maximum.accumulate(steepest[::-1])[::-1]
+        leaps = ~windows.resolved & (finer > 2 * windows.error + abs(windows.slope))
+        found = _pick(windows, np.where(leaps, np.inf, windows.error).argmin(axis=0))
         jump = windows.jump
-        steady = abs(jump[1:] - jump[:-1]) < 0.1 * abs(jump[1:])
+        steady = abs(jump[1:] - jump[:-1]) < 0.01 * abs(jump[1:])
         lasting = steady[1:] & steady[:-1] & (abs(jump[2:]) <= found.error)
         return found._replace(jump=np.where(lasting, abs(jump[2:]), 0).max(axis=0, initial=0))
 
-    def second_opinion(self, doubted: Array) -> Slopes:
-        """`best`, allowing for rounding inside the function where the slope is `doubted`.
+    def second_opinion(self, found: Slopes) -> Slopes:
+        """`found`, after ruling out two ways in which a window can be both tidy and wrong."""
+        # A feature can be so slight that only the short steps notice it.
+        windows = self.windows()
+        notices = (windows.step < found.step) & ~windows.excludes(self.claimed)
+        notices &= found.excludes(self.claimed, 10 * windows.error)
+        finer = _pick(windows, np.where(notices, windows.error, np.inf).argmin(axis=0))
+        found = merge(notices.any(axis=0), finer._replace(jump=found.jump), found)
+        # To steps under its grain, a term that was rounded looks constant, and shows no noise.
+        doubted = found.excludes(self.claimed) | (found.flat & windows.resolved.any(axis=0))
+        for _ in range(3):  # several terms may each have a grain
+            stairs = np.zeros(doubted.shape)
+            for at, weighting in np.argwhere(doubted):
+                stairs[at, weighting] = self._stair(at, weighting, found)
+            if not stairs.any():
+                break
+            self.noise = self.noise + stairs
+            found = merge(stairs > 0, self.best(), found)
+            doubted = (stairs > 0) & found.excludes(self.claimed)
+        return found
 
-        To steps under its grain a rounded term looks constant, and does so without any noise.
+    def _stair(self, at: int, weighting: int, found: Slopes) -> float:
+        """The height of a rounding step that hides part of the slope, or 0 if there is none.
+
+        Where the samples first leave the slope that was found, a kink or a bend goes on at a
+        new slope. A stair goes on at the old one.
         """
-        for at, weighting in np.argwhere(doubted & self.best().flat):
-            self.noise[at, weighting] += self._stair(at, weighting)
-        found, windows = self.best(), self.windows()
-        # Where only one term froze, longer steps agree on another slope. A ripple looks the
-        # same, but fades from rung to rung, while rounding ends at a cliff.
-        noise = windows.error * self.steps[2 : self.rungs]
-        drops = np.nan_to_num(noise[:-1] / noise[1:], nan=1, posinf=1)
-        cliff = np.maximum.accumulate(drops[::-1])[::-1]
-        lowest = np.where(np.isfinite(noise), noise, np.inf).min(axis=0)
-        rival = (
-            (abs(windows.slope - found.slope) > windows.error + found.error)
-            & (windows.error < RESOLVED * abs(windows.slope))
-            & (doubted & ~found.flat)
-        )
-        rival[:-1] &= cliff >= np.minimum(noise[:-1] / lowest / 30, RATIO**6)
-        other = _pick(windows, np.where(rival, windows.error, np.inf).argmin(axis=0))
-        return merge(rival.any(axis=0), other._replace(jump=found.jump), found)
+        line, steps = self.lines[at], self.steps[:, at, 0]
+        slope, noise = found.slope[at, weighting], SAFETY * self.noise[at, weighting]
+        up, down = self.changes[:, :, at, weighting]
 
-    def _stair(self, at: int, weighting: int) -> float:
-        """The height of the nearest stair along a line, or 0 if what comes first is a slope."""
-        line, changes = self.lines[at], self.changes[:, :, at, weighting]
-        moved = np.argwhere(abs(changes.T) > 0)
-        if not len(moved):
+        def stray(up: Array, down: Array, step: Array) -> Array:
+            # Taking both sides together leaves out the curvature, if there can be any.
+            return (up - down) / 2 - slope * step if slope else np.fmax(abs(up), abs(down))
+
+        strays = stray(up, down, steps)
+        dispute = abs(line.claimed[weighting] - slope) * steps * (slope != 0)
+        rungs = np.flatnonzero(abs(strays) > np.maximum(noise, dispute / 4))
+        rungs = rungs[steps[rungs] > found.step[at, weighting]]
+        if not len(rungs):
             return 0
-        rung, side = moved[-1]
-        height, step = changes[side, rung], self.steps[rung, at, 0] * (-1) ** side
-        level = any(line.change(step * near)[weighting] == height for near in (0.9999, 1.0001))
-        small = abs(height) < max(line.grain[weighting], 1e-3 * np.nanmax(abs(changes)))
-        return abs(height) if level and small else 0
+        height = strays[rungs[-1]]
+        one_of_many = line.claimed[weighting] != 0 and abs(height) < 1e-3 * np.nanmax(abs(up))
+        if abs(height) > line.grain[weighting] and not one_of_many:
+            return 0
+        least = np.clip(10 * noise / abs(height), 1e-6, 0.1)  # any less would drown in noise
+        for nudge in (least, -least):
+            step = steps[rungs[-1]] * (1 + nudge)
+            again = stray(line.change(step), line.change(-step), step)[weighting]
+            if again == height or abs(again - height) + noise / 4 < 0.1 * abs(nudge * height):
+                return float(abs(height))
+        return 0
 
 
 def measure(lines: Sequence[Line], tight: float, *, thorough: bool) -> Slopes:
@@ -134,7 +170,7 @@ def measure(lines: Sequence[Line], tight: float, *, thorough: bool) -> Slopes:
     ladder = Ladder(lines)
     claimed = ladder.claimed
     unsettled = np.ones(claimed.shape, bool)
-    found = Slopes(claimed, claimed, claimed, unsettled)  # all to be replaced
+    found = Slopes(claimed, claimed, claimed, claimed, unsettled)  # all to be replaced
     while (active := unsettled.any(axis=1) & (ladder.rungs < ladder.lengths)).any():
         ladder.descend(active)
         if ladder.rungs < 3:
@@ -145,9 +181,8 @@ def measure(lines: Sequence[Line], tight: float, *, thorough: bool) -> Slopes:
         settled = (found.error <= tight * abs(found.slope)) | (found.error <= finest)
         if thorough:
             settled = np.where(gap <= found.error, settled, finest > 1e3 * gap)
-        unsettled = unsettled & ~(settled | (found.flat & (claimed == 0)))
-    doubted = abs(found.slope - claimed) > found.error
-    return merge(doubted, ladder.second_opinion(doubted), found) if doubted.any() else found
+        unsettled = unsettled & ~settled
+    return ladder.second_opinion(found)
 
 
 def central_differences(line: Line) -> tuple[Array, Array]:

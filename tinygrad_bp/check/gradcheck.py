@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from ..core.arrays import Array, as_array
 from ..core.modes import Observer, using
 from ..core.op import RuleError
-from ..core.tree import leaves, leaves_like, tree_map
-from ..core.value import Value, plain
+from ..core.value import Value
 from .arguments import Arguments
 from .blame import blame, blame_second_order, culprit, from_error
 from .comparison import Comparison, Input
-from .report import SEVERITY, Culprit, Report, Row
-from .slips import name_slip, swaps
+from .report import SEVERITY, Culprit, Report, Row, Status, badness
+from .slips import name_slip
 from .subjects import ByHand, Graph, Subject, promoted
+
+_RANDOM = "f is not deterministic: it gave different results for the same inputs"
 
 
 def gradcheck(
@@ -38,21 +39,16 @@ def gradcheck(
     Inputs, parameters and their `.grad` are left as they were.
     """
     if not callable(f) or not (grad is None or callable(grad)):
-        raise TypeError(
-            "gradcheck takes functions, not their results: gradcheck(lambda: cost(...))"
-        )
+        raise TypeError("gradcheck takes functions, not results: gradcheck(lambda: cost(...), ...)")
     if order not in (1, 2):
         raise ValueError(f"order must be 1 or 2, got {order!r}")
     if order == 2 and grad is not None:
-        raise ValueError(
-            "order=2 needs a function of values; check hand-written second derivatives with "
-            "gradcheck(my_gradient, x, grad=...)"
-        )
-    rng = np.random.default_rng(rng)
+        raise ValueError("order=2 needs a function of values, and so cannot go with grad=")
     with _quietly():
         arguments = Arguments(f, inputs, wrt, by_hand=grad is not None)
+        check = _Check(arguments, np.random.default_rng(rng))
         with promoted(list(arguments.names)):
-            report = _by_hand(arguments, grad, rng) if grad else _by_graph(arguments, order, rng)
+            report = check.of_graph(order) if grad is None else check.by_hand(grad)
     report.rows += arguments.skipped
     return report
 
@@ -68,126 +64,100 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def _compare(
-    subject: Subject, names: Sequence[str], optional: set[Value], rng: np.random.Generator
-) -> tuple[Report, Input | None]:
-    """A report without blame, and the check of its worst input."""
-    random = "f is not deterministic: it gave different results for the same inputs"
-    if not subject.repeats(1):
-        return _unmeasured(subject, names, "inconclusive", random), None
-    try:
-        comparison = Comparison(subject, rng)
-    except RuleError as error:
-        report = _unmeasured(subject, names, "fail", str(error))
-        report.culprit = from_error(error)
-        return report, None
-    checks = list(comparison.inputs())
-    rows = [check.row(name) for check, name in zip(checks, names, strict=True)]
-    for at, value in enumerate(subject.values):
-        if value in optional and rows[at].status == "inconclusive":
-            rows[at] = Row.unmeasured(names[at], value.shape, "skipped", "integers")
-    report = Report(max((row.status for row in rows), key=SEVERITY.index), rows)
-    if not subject.repeats(1 if report else 10):
-        return _unmeasured(subject, names, "inconclusive", random), None
-    worst = next((c for c, row in zip(checks, rows, strict=True) if row is report.worst), None)
-    report.curve = worst.curve() if worst else None
-    if report.status != "fail" and not comparison.all_finite:
-        report.status, report.reason = "inconclusive", "f is NaN or infinite at this point"
-    elif report.status == "inconclusive":
-        report.reason = next(row.reason for row in rows if row.reason)
-    return report, worst
+class _Check:
+    def __init__(self, arguments: Arguments, rng: np.random.Generator) -> None:
+        self.arguments, self.names, self.rng = arguments, arguments.names, rng
+
+    def of_graph(self, order: int) -> Report:
+        graph = Graph(self.arguments.call, list(self.names))
+        report = self.with_blame(graph, list(self.names.values()))
+        used = set(graph.sweep.leaves)
+        unused = [name for value, name in self.names.items() if value not in used]
+        faint = [row.name for row in report.rows if row.worst is not None and np.isnan(row.error)]
+        for text, names in [
+            ("f does not depend on", unused),
+            ("The gradient is zero to within rounding for", [x for x in faint if x not in unused]),
+        ]:
+            if report and names:
+                report.notes.append(textwrap.shorten(f"{text} {', '.join(names)}.", 100))
+        return self.second_order(graph, report) if order == 2 and report else report
+
+    def second_order(self, graph: Graph, first: Report) -> Report:
+        """`first`, joined by the checks of second derivatives and of forward mode."""
+        by_inputs, by_weights = graph.backward(self.rng.standard_normal(graph.out.size))
+        reports = [
+            first,
+            self.with_blame(by_inputs, [f"{row.name} (second order)" for row in first.rows]),
+            self.with_blame(by_weights, ["forward mode"]),
+        ]
+        report = max(reports, key=lambda x: (SEVERITY.index(x.status), badness(x.worst or x[0])))
+        report.rows = [row for part in reports for row in part.rows]
+        if report.status == "fail" and report.culprit is None:
+            report.culprit = blame_second_order(graph, self.rng)
+        if report.status != "fail" or report.culprit:
+            report.notes = first.notes
+        return report
+
+    def with_blame(self, graph: Graph, names: Sequence[str]) -> Report:
+        try:
+            report, failure = self.compare(graph, names)
+        except RuleError as error:
+            report, failure = _unmeasured(graph, names, "fail", str(error)), None
+            report.culprit = from_error(error)
+        if failure is not None:
+            report.culprit, report.notes = blame(graph, failure)
+        return report
+
+    def by_hand(self, grad: Callable[..., Any]) -> Report:
+        arguments = self.arguments
+        gradients = arguments.hand_gradients(grad)
+        arguments.skipped += [
+            Row.unmeasured(name, value.shape, "skipped", "no gradient given")
+            for value, name in self.names.items()
+            if value not in gradients
+        ]
+        values, names = list(gradients), [self.names[value] for value in gradients]
+        subject = ByHand(arguments.call, values, lambda: [*arguments.hand_gradients(grad).values()])
+
+        def blamed(value: Value, slip: str) -> Culprit:
+            name = getattr(grad, "__name__", "grad")
+            return culprit(name, arguments.positions[value], grad, slip)
+
+        for value, name in zip(values, names, strict=True):
+            if (shape := gradients[value].shape) != value.shape:
+                reason = f"the gradient of {name} has shape {shape}, not {value.shape}"
+                report = _unmeasured(subject, names, "fail", reason)
+                report.culprit = blamed(value, "a transpose" if shape[::-1] == value.shape else "")
+                return report
+        report, failure = self.compare(subject, names)
+        if failure is not None:
+            report.culprit = blamed(values[failure.position], name_slip(failure))
+        if subject.out.size > 1:
+            report.notes.append("f returns several numbers, so grad was checked against their sum.")
+        return report
+
+    def compare(self, subject: Subject, names: Sequence[str]) -> tuple[Report, Input | None]:
+        """A report without blame and, if it is a failure, the check of its worst input."""
+        if not subject.repeats(1):
+            return _unmeasured(subject, names, "inconclusive", _RANDOM), None
+        checks = list(Comparison(subject, self.rng).inputs())
+        rows = [check.row(name) for check, name in zip(checks, names, strict=True)]
+        for at, value in enumerate(subject.values):
+            if value in self.arguments.integers and rows[at].status == "inconclusive":
+                rows[at] = Row.unmeasured(names[at], value.shape, "skipped", "integers")
+        statuses: list[Status] = [row.status for row in rows if row.status != "skipped"]
+        report = Report(max(statuses, key=SEVERITY.index, default="inconclusive"), rows)
+        if not subject.repeats(1 if report else 20):
+            return _unmeasured(subject, names, "inconclusive", _RANDOM), None
+        if report.status == "inconclusive":
+            report.reason = next((row.reason for row in rows if row.reason), "nothing was checked")
+        shown = report.worst
+        worst = next((check for check, row in zip(checks, rows, strict=True) if row is shown), None)
+        report.curve = worst.curve() if worst else None
+        return report, worst if report.status == "fail" else None
 
 
-def _unmeasured(subject: Subject, names: Sequence[str], status: Any, reason: str) -> Report:
+def _unmeasured(subject: Subject, names: Sequence[str], status: Status, reason: str) -> Report:
     shapes = [x.shape for x in subject.point]
     rows = [Row.unmeasured(*pair, status, "nothing") for pair in zip(names, shapes, strict=True)]
-    return Report(status, rows, reason)
-
-
-def _by_graph(arguments: Arguments, order: int, rng: np.random.Generator) -> Report:
-    graph = Graph(lambda: arguments.call(arguments.f), list(arguments.names))
-    names = list(arguments.names.values())
-    report = _with_blame(graph, names, arguments.integers, rng)
-    if report:
-        used = set(graph.sweep.leaves)
-        unused = [name for x, name in arguments.names.items() if x not in used]
-        if unused:
-            listed = ", ".join(unused[:5]) + (", ..." if len(unused) > 5 else "")
-            report.notes.append(f"f does not depend on {listed}.")
-    if order == 1 or not report:
-        return report
-    backward = graph.backward(
-        rng.uniform(0.5, 1, graph.out.size) * rng.choice([-1, 1], graph.out.size)
-    )
-    names = [*(f"{name} (second order)" for name in names), "forward mode"]
-    second = _with_blame(backward, names, arguments.integers, rng)
-    if second.status == "fail" and second.culprit is None:
-        second.culprit = blame_second_order(graph, rng)
-        second.notes = [] if second.culprit else second.notes
-    if second:  # so that the worst element stays the one that has the curve
-        second.curve = max(report, second, key=lambda r: r.worst.error if r.worst else -1).curve
-    second.rows[:0], second.notes[:0] = report.rows, report.notes
-    return second
-
-
-def _with_blame(
-    graph: Graph, names: Sequence[str], optional: set[Value], rng: np.random.Generator
-) -> Report:
-    report, worst = _compare(graph, names, optional, rng)
-    if report.status == "fail" and worst is not None:
-        found = blame(graph, worst.row("").weights, rng)
-        report.culprit, report.notes = (found, []) if isinstance(found, Culprit) else (None, found)
-    return report
-
-
-def _by_hand(arguments: Arguments, grad: Callable[..., Any], rng: np.random.Generator) -> Report:
-    gradients = _hand_gradients(arguments, arguments.call(grad))
-    for value, name in arguments.names.items():
-        if value not in gradients:
-            arguments.skipped.append(Row.unmeasured(name, value.shape, "skipped", "no gradient"))
-    values = list(gradients)
-    names = [arguments.names[value] for value in values]
-    subject = ByHand(lambda: arguments.call(arguments.f), values, list(gradients.values()))
-
-    def blamed(value: Value, slip: str) -> Culprit:
-        return culprit(getattr(grad, "__name__", "grad"), arguments.positions[value], grad, slip)
-
-    for value, name in zip(values, names, strict=True):
-        if (shape := gradients[value].shape) != value.shape:
-            reason = f"the gradient of {name} has shape {shape}, not {value.shape}"
-            report = _unmeasured(subject, names, "fail", reason)
-            report.culprit = blamed(value, "a transpose" if shape[::-1] == value.shape else "")
-            return report
-    report, worst = _compare(subject, names, arguments.integers, rng)
-    if report.status == "fail" and worst is not None:
-        report.culprit = blamed(values[worst.position], name_slip(worst, swaps(worst)))
-    if subject.out.size > 1:
-        report.notes.append("f returns several numbers, so grad was checked against their sum.")
-    return report
-
-
-def _hand_gradients(arguments: Arguments, returned: Any) -> dict[Value, Array]:
-    """What `grad` returned for each value under test."""
-    checked = arguments.checked
-    if len(checked) == 1 and not (
-        isinstance(returned, list | tuple)
-        and len(returned) == 1
-        and not (isinstance(checked[0], list | tuple) and len(checked[0]) == 1)
-        and (isinstance(returned, tuple) or np.shape(returned) != np.shape(checked[0]))
-    ):
-        returned = [returned]
-    if not isinstance(returned, list | tuple) or len(returned) != len(checked):
-        raise ValueError(
-            f"grad must return {len(checked)} gradients, one for each input "
-            "(None for an input to leave out)"
-        )
-    gradients: dict[Value, Array] = {}
-    for like, given in zip(checked, returned, strict=True):
-        if given is not None and any(isinstance(x, Value) for x in leaves(like)):
-            parts = leaves_like(like, given, "result of grad")
-            for value, part in zip(leaves(like), parts, strict=True):
-                if isinstance(value, Value) and value in arguments.names and part is not None:
-                    gradients[value] = gradients.get(value, 0) + as_array(tree_map(plain, part))
-    if not gradients:
-        raise ValueError("grad returned None: it must return one gradient for each input")
-    return gradients
+    return Report(status, rows, textwrap.shorten(reason, 200))

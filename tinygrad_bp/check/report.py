@@ -66,15 +66,17 @@ class Row(NamedTuple):
 
     @property
     def error(self) -> float:
-        """The largest gap between the gradients, relative to their largest element."""
-        if self.worst is None:
+        """The gap at the worst element, relative to it if it is wrong and else to the largest.
+
+        It is NaN if nothing was measured, or if the gradient is too small to be measured.
+        """
+        if (at := self.worst) is None:
             return np.nan
-        analytic, numeric = self.analytic[self.worst], self.numeric[self.worst]
-        if self.status != "fail":  # where the gradient is zero, only the uncertainty has a size
-            analytic, numeric = abs(analytic - numeric), 0
-            size = np.fmax.reduce(abs(self.analytic), axis=None)
-            return float(analytic / size) if size > self.uncertainty[self.worst] else np.nan
-        return abs(float(analytic) - float(numeric)) / float(max(abs(analytic), abs(numeric)))
+        analytic, numeric = float(self.analytic[at]), float(self.numeric[at])
+        if self.wrong[at]:
+            return abs(analytic - numeric) / max(abs(analytic), abs(numeric))
+        size = float(np.fmax.reduce(abs(self.analytic), axis=None))
+        return abs(analytic - numeric) / size if self.uncertainty[at] < 0.05 * size else np.nan
 
     @property
     def element(self) -> str:
@@ -103,17 +105,20 @@ class Report:
     def worst(self) -> Row | None:
         """The row that holds the worst element."""
         measured = [row for row in self.rows if row.worst is not None]
-        return max(measured, key=_badness, default=None)
+        return max(measured, key=badness, default=None)
 
-    def plot(self, axes: Sequence[Axes] | None = None) -> list[Axes]:
-        """Plot error against step size on the first of `axes`, and the worst inputs on the rest."""
+    def plot(self, ax: Axes | Sequence[Axes] | None = None) -> list[Axes]:
+        """Plot error against step size, and then where in the worst inputs the errors lie.
+
+        Draws on `ax`, which may be several axes, or on a new figure, and returns the axes.
+        """
         from .plot import plot_report
 
-        return plot_report(self, axes)
+        return plot_report(self, ax)
 
     def worst_rows(self, most: int) -> list[Row]:
         """Up to `most` rows in their order, leaving out the best."""
-        ranked = sorted(range(len(self.rows)), key=lambda at: _badness(self.rows[at]), reverse=True)
+        ranked = sorted(range(len(self.rows)), key=lambda at: badness(self.rows[at]), reverse=True)
         return [self.rows[at] for at in sorted(ranked[:most])]
 
     def _table(self) -> list[list[str]]:
@@ -129,7 +134,7 @@ class Report:
         hidden = len(self.rows) - MOST_ROWS
         lines = [f"... and {hidden} more, none of them worse"] if hidden > 0 else []
         if (row := self.worst) is not None and (at := row.worst) is not None:
-            weighted = "" if (row.weights == 1).all() else " (outputs weighted at random)"
+            weighted = "" if np.isin(row.weights, (0, 1)).all() else " (outputs weighted at random)"
             lines.append(
                 f"Worst: {row.element}, analytic {row.analytic[at]:.9g}, "
                 f"numeric {row.numeric[at]:.9g} +/- {row.uncertainty[at]:.1e}{weighted}"
@@ -160,6 +165,7 @@ class Report:
         )
 
 
-def _badness(row: Row) -> tuple[int, float]:
+def badness(row: Row) -> tuple[int, float]:
+    """A key that sorts rows from the best to the worst."""
     unknown = np.inf if row.status == "fail" else -1
     return SEVERITY.index(row.status), unknown if np.isnan(row.error) else row.error

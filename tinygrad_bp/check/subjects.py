@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -14,7 +16,7 @@ import numpy as np
 
 from ..core.arrays import Array, as_array
 from ..core.modes import Observer, current_mode, using
-from ..core.op import Op
+from ..core.op import Op, RuleError
 from ..core.sweep import Sweep
 from ..core.transforms import _saved_values
 from ..core.tree import is_numbers, leaves, tree_map
@@ -48,7 +50,7 @@ def promoted(values: Sequence[Value]) -> Iterator[None]:
                 setattr(value, field, item)
 
 
-class Subject:
+class Subject(ABC):
     """`call()`, as a function of the numbers in `values`. Its outputs count as one flat vector."""
 
     linear = True  # whether `pull` takes any weights, and not only ones
@@ -57,14 +59,18 @@ class Subject:
 
     def __init__(self, call: Callable[[], Any], values: Sequence[Value]) -> None:
         self.call, self.values = call, values
-        self.point = [value._read() for value in values]
+        self.start()
+
+    def start(self) -> None:
+        self.point = [value._read() for value in self.values]
         self.outputs = self.first_call()
         self.out = _flat(self.outputs)
         floats = [x.dtype for x in self.outputs if x.dtype.kind == "f"]
         self.eps = max(float(np.finfo(dtype).eps) for dtype in [np.float64, *floats])
 
+    @abstractmethod
     def first_call(self) -> list[Array]:
-        return _results(self.call())
+        """The outputs, from a call that also prepares for `pull`."""
 
     def evaluate(self, position: int = 0, x: Array = None) -> Array:
         """The outputs, with the input at `position` moved to `x`."""
@@ -73,6 +79,16 @@ class Subject:
                 self.values[position]._write(x if x.ndim else x[()])
             with using(recording=self.recording):
                 return _flat(_results(self.call()))
+        finally:
+            self.rewind()
+
+    def at(self, position: int, x: Array) -> Subject:
+        """The same function at another point."""
+        try:
+            self.values[position]._write(x if x.ndim else x[()])
+            other = copy(self)
+            other.start()
+            return other
         finally:
             self.rewind()
 
@@ -88,9 +104,9 @@ class Subject:
             for again in (self.evaluate() for _ in range(times))
         )
 
+    @abstractmethod
     def pull(self, weights: Array) -> list[Array]:
         """The claimed gradient of `weights @ outputs` at each input."""
-        raise NotImplementedError
 
 
 class ByHand(Subject):
@@ -99,10 +115,14 @@ class ByHand(Subject):
     linear = False
 
     def __init__(
-        self, call: Callable[[], Any], values: Sequence[Value], gradients: list[Array]
+        self, call: Callable[[], Any], values: Sequence[Value], claim: Callable[[], list[Array]]
     ) -> None:
+        self.claim = claim
         super().__init__(call, values)
-        self.gradients = gradients
+
+    def first_call(self) -> list[Array]:
+        self.gradients = self.claim()
+        return _results(self.call())
 
     def pull(self, weights: Array) -> list[Array]:
         return self.gradients
@@ -113,7 +133,7 @@ class Graph(Subject, Observer):
 
     def first_call(self) -> list[Array]:
         self.cuts: list[tuple[Value, str]] = []
-        self.born = next_index()
+        self.born, self.calls = next_index(), 0
         with using(recording=True, observer=self):
             outputs = _results(self.call())
         self.rewind()
@@ -121,6 +141,7 @@ class Graph(Subject, Observer):
         return outputs
 
     def applied(self, op: Op, inputs: Sequence[Any], arrays: Sequence[Array], out: Value) -> None:
+        self.calls += 1
         self.work += 1000 + sum(getattr(x, "size", 1) for x in arrays)
         for position, item in enumerate(inputs):
             if is_tracked(item) and position not in out._edges and out.dtype.kind == "f":
@@ -145,16 +166,45 @@ class Graph(Subject, Observer):
             if is_tracked(out):
                 seed = seed if seed.dtype == out.dtype else seed.astype(out.dtype)
                 seeds[out] = seeds[out] + seed if out in seeds else seed
-        return self.sweep.run(seeds, _saved_values if on_values else None)
+        try:
+            return self.sweep.run(seeds, _saved_values if on_values else None)
+        except (ValueError, TypeError, IndexError) as error:
+            if not isinstance(error, RuleError):  # such as a product that lacks its transpose
+                self.find_rule_that_raises()
+            raise
+
+    def find_rule_that_raises(self) -> None:
+        for node, positions in self.steps():
+            op: Any = node._op
+            for at in positions:
+                try:
+                    op.pull(np.ones_like(node._out)[()], node._out, node._saved, node._params, [at])
+                except (ValueError, TypeError, IndexError) as error:
+                    problem = f"the rule for input {at} of op {op.name!r} raised {error!r}"
+                    raise RuleError(problem, op, at) from error
 
     def pull(self, weights: Array, *, on_values: bool = False) -> list[Array]:
         found = self.gradients(weights, on_values=on_values)
         return [found[x] if x in found else np.zeros(x.shape) for x in self.values]
 
-    def backward(self, weights: Array, only: int | None = None) -> Graph:
-        """The gradients (or `only` one) as a function of the inputs and of the weights.
+    @property
+    def is_one_op(self) -> bool:
+        """Whether the function does nothing but call an op on its inputs, in their order."""
+        out = self.outputs[0]
+        if len(self.outputs) > 1 or not is_tracked(out) or self.calls != 1 or self.cuts:
+            return False
+        return [id(out._inputs[at]) for at in out._edges] == [id(x) for x in self.values]
 
-        Its derivative by the inputs is the second one, and by the weights it is forward mode.
+    def steps(self) -> list[tuple[Value, Sequence[int]]]:
+        """The nodes between the inputs and the outputs, each with the inputs that matter."""
+        pruned = self.sweep.edges
+        steps = [(x, x._edges if pruned is None else pruned[x]) for x in self.sweep.nodes]
+        return [(node, positions) for node, positions in steps if positions]
+
+    def backward(self, weights: Array, only: int | None = None) -> Iterator[Graph]:
+        """The gradients (or `only` one) as a function of the inputs, and then of the weights.
+
+        The derivative of the first is the second derivative, and that of the other is forward mode.
         """
         g = Value(weights)
 
@@ -163,7 +213,7 @@ class Graph(Subject, Observer):
             found = graph.pull(g if wanted else g._read(), on_values=wanted)
             return found if only is None else [found[only]]
 
-        return Graph(gradient, [*self.values, g])
+        return (Graph(gradient, values) for values in (self.values, [g]))
 
 
 def of_node(node: Value, positions: Sequence[int]) -> Graph:
