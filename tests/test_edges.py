@@ -63,6 +63,8 @@ def test_forward_mode(name):
         (lambda x: np.sum((np.exp(x) - 1) ** 2), [0, 0], 2 * np.eye(2)),
         (lambda x: np.sum(np.where(x > -1, np.expm1(x), 0) ** 2), [0, -2], np.diag([2, 0])),
         (lambda x: x[0] * np.exp(x[1]), [0, 0], [[0, 1], [1, 0]]),
+        (lambda x: np.linalg.norm(x) ** 2, [0, 0], 2 * np.eye(2)),
+        (lambda x: np.sum(abs(x) ** 2) + np.std(x) ** 2, [0, 0], [[2.5, -0.5], [-0.5, 2.5]]),
         (np.prod, [0, 0, 3], [[0, 3, 0], [3, 0, 0], [0, 0, 0]]),
         (lambda x: np.sum(x ** np.arange(4)), [0, 0, 0, 0], np.diag([0, 0, 2, 0])),
         (lambda x: x[0] ** x[1], [2, 0], [[0, 0.5], [0.5, np.log(2) ** 2]]),
@@ -92,6 +94,12 @@ def test_intermediates_beneath_an_unselected_branch_hold_zero():
     doubled = 2 * x
     np.where(x > 0, np.log(doubled), 0).sum().backward()
     assert doubled.grad.tolist() == [0, 0.125]
+
+
+@pytest.mark.parametrize("exponent", [np.float32(0.1), np.full(1, 0.1, np.float32)])
+def test_a_float32_exponent_does_not_coarsen_a_float64_gradient(exponent):
+    y = exponent.item()
+    assert_allclose(grad(lambda x: np.sum(x**exponent))(50.0), y * 50 ** (y - 1), rtol=1e-14)
 
 
 def test_sigmoid_written_out_in_float32():

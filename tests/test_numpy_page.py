@@ -24,6 +24,8 @@ KINDS = {
 def kind(function):
     target = getattr(NUMPY[function], "__wrapped__", NUMPY[function])
     module = (target.rules[0] if isinstance(target, Op) else target).__module__
+    if getattr(target, "elementwise", False):
+        return "Elementwise"
     return KINDS[module.removeprefix("tinygrad_bp.ops.")]
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import tinygrad_bp as tg
-from tinygrad_bp import grad, hvp, jvp, op
+from tinygrad_bp import grad, hvp, jit, jvp, op
 
 
 @op(
@@ -43,6 +43,20 @@ STEPS = {
 }
 
 
+def rows(names, h, w):
+    for name in names:
+        h = STEPS[name](h, w)
+    return h
+
+
+def guarded(names):
+    return lambda args: np.where([[True], [False], [True]], rows(names, *args), 0).sum()
+
+
+def without(names):
+    return lambda args: rows(names, args[0][::2], args[1]).sum()
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @settings(max_examples=100)
 @example(["sqrt", "matmul"], 0, 1)  # a dead zero that is finite, with an infinite slope
@@ -54,17 +68,6 @@ STEPS = {
     st.sampled_from([slice(None), 1]),
 )
 def test_derivatives_equal_those_without_the_row(names, poison, columns):
-    def rows(h, w):
-        for name in names:
-            h = STEPS[name](h, w)
-        return h
-
-    def guarded(args):
-        return np.where([[True], [False], [True]], rows(*args), 0).sum()
-
-    def without(args):
-        return rows(args[0][::2], args[1]).sum()
-
     h, w, *direction = np.random.default_rng(0).uniform(0.5, 1.5, (4, 3, 3))
     h[1, columns] = poison
     for derivative in (
@@ -72,4 +75,20 @@ def test_derivatives_equal_those_without_the_row(names, poison, columns):
         lambda f: jvp(f, ([h, w],), (direction,))[1],
         lambda f: hvp(f)([h, w], direction),
     ):
-        assert_allclose(derivative(guarded), derivative(without), 1e-9, 1e-9, equal_nan=False)
+        found, expected = derivative(guarded(names)), derivative(without(names))
+        assert_allclose(found, expected, 1e-9, 1e-9, equal_nan=False)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", STEPS)
+def test_so_too_in_a_program_that_was_traced_on_clean_rows(name):
+    def derivatives(f):
+        return lambda point, direction: [grad(f)(point), hvp(f)(point, direction)]
+
+    names = ["sqrt", name]
+    h, w, *direction = np.random.default_rng(0).uniform(0.5, 1.5, (4, 3, 3))
+    compiled = jit(derivatives(guarded(names)), "numpy")
+    for number in (1, 1, 0, -1, np.inf):
+        h[1] = number
+        expected = derivatives(without(names))([h, w], direction)
+        assert_allclose(compiled([h, w], direction), expected, 1e-9, 1e-9, equal_nan=False)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from tinygrad_bp import RuleError, Value, grad, hessian, jacobian, jvp, nn, op, sigmoid
+from tinygrad_bp import RuleError, Value, grad, hessian, jacobian, jvp, nn, op, sigmoid, vjp
 from tinygrad_bp.core.registry import NUMPY
 
 special = pytest.importorskip("scipy.special")
@@ -59,6 +59,15 @@ def test_one_definition_gives_broadcasting_and_every_transform(ours, composed):
             for block, wanted in zip(a, b, strict=True):
                 assert_allclose(block, wanted, atol=1e-14)
     assert_allclose(jvp(ours, (x, y), (x, -y)), jvp(composed, (x, y), (x, -y)))
+
+
+def test_a_subclass_of_value_is_a_value():
+    class Parameter(Value):
+        pass
+
+    cotangent = Parameter(2.0)
+    vjp(leaky, -1.0)[1](cotangent)[0].backward()
+    assert cotangent.grad == 0.25
 
 
 def test_an_op_is_also_a_plain_function():

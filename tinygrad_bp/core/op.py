@@ -68,6 +68,8 @@ class Op(PickledByName):
         # For an op that reads part of its first input: `pull_reads(total, [(node, g), ...])` is
         # `total` (or None) plus the gradients of all these reads, at the cost of their parts.
         self.pull_reads: Callable[..., Array] | None = None
+        # For an op with a kink that squaring removes: its square, as a function of its inputs.
+        self.squared: Callable[..., Value] | None = None
         self.defaults: Params = NO_PARAMS  # of the forward function, for rules that have none
 
     @overload
@@ -265,7 +267,7 @@ class Op(PickledByName):
     def _run_rule(self, position: int, args: Sequence[Any], params: Params) -> Any:
         rule = self.rules[position]
         assert rule is not None
-        if Value not in map(type, args):
+        if not any(isinstance(arg, Value) for arg in args):
             return self._checked(self._run(rule, args, params), position, args, plain)
         try:
             if self.builtin:

@@ -25,6 +25,11 @@ TWO_SCALARS: Mapping[str, Any] = {}
 _age = attrgetter("_index")
 
 
+def unchanged(g: Array, out: Array, x: Array, y: Array) -> Array:
+    """The rule of an input that is only added."""
+    return g
+
+
 def saved_arrays(node: Value) -> tuple[Array, Sequence[Array]]:
     return node._out, node._saved
 
@@ -36,20 +41,21 @@ class Sweep:
         self.roots = roots
         oldest = min(map(_age, targets)) if targets else 0
         seen, found = set(roots), list(dict.fromkeys(roots))
-        ends = []
+        inner, ends = [], []
         self.masks: list[Value] = []  # nodes at which zero times infinity may be zero
         for node in found:  # grows as it is read, in place of recursion
             if not node._edges or (oldest and node._index < oldest):  # too old to need a target
                 ends.append(node)
                 continue
+            inner.append(node)
             if node._op.masks and matters(node):  # type: ignore[union-attr]
                 self.masks.append(node)
             for position in node._edges:
                 if (parent := node._inputs[position]) not in seen:
                     seen.add(parent)
                     found.append(parent)
-        found.sort(key=_age, reverse=True)
-        self.nodes = found
+        inner.sort(key=_age, reverse=True)
+        self.nodes = inner  # to pull through, youngest first
         self.edges: dict[Value, Sequence[int]] | None = None  # those that lead to a target
         if targets is None:
             self.leaves = [node for node in ends if node._op is None]
@@ -57,16 +63,17 @@ class Sweep:
         self.leaves = [target for target in targets if target in seen]
         # Whether the roots also depend on a tracked value that the caller can differentiate by.
         self.reaches_outside = any(node._op is None or node._index < oldest for node in ends)
-        if set(ends) == set(self.leaves):
-            self.edges = {node: node._edges for node in found}
-        else:
-            wanted: dict[Value, Sequence[int]] = dict.fromkeys(self.leaves, ())
-            for node in reversed(found):
-                if node not in wanted:
-                    edges = [at for at in node._edges if node._inputs[at] in wanted]
-                    if edges:
-                        wanted[node] = edges
-            self.nodes, self.edges = [node for node in found if node in wanted], wanted
+        wanted: dict[Value, Sequence[int]] = dict.fromkeys(self.leaves, ())
+        self.edges = wanted
+        if set(ends) == wanted.keys():
+            wanted.update({node: node._edges for node in inner})
+            return
+        for node in reversed(inner):
+            if node not in wanted and (
+                edges := [at for at in node._edges if node._inputs[at] in wanted]
+            ):
+                wanted[node] = edges
+        self.nodes = [node for node in inner if wanted.get(node)]
 
     def run(self, seeds: Mapping[Value, Array], operands: Operands | None = None) -> Gradients:
         """The gradient at the targets, or else at every node, given `seeds` at the roots.
@@ -107,29 +114,27 @@ class Sweep:
         self, seeds: Mapping[Value, Array], pull: Pull | None, observed: bool = False
     ) -> Gradients:
         gradients, pruned = dict(seeds), self.edges
-        keep_all = pruned is None or observed
         scalars = TWO_SCALARS if pull is None else None
         # Reads of parts of one value are pulled together: a new array for each would be O(n²).
         reads: dict[Value, list[tuple[Value, Array]]] = {}
         for node in self.nodes:
             if reads and node in reads:
-                own = reads.pop(node)
-                gradients[node] = own[0][0]._op.pull_reads(gradients.get(node), own)  # type: ignore[union-attr, misc]
-                if isinstance(pull, MaskedPull):
-                    pull.mark_reads([reader for reader, _ in own])
-            edges = node._edges if pruned is None else pruned[node]
-            if not edges:
-                continue
-            g = gradients[node] if keep_all else gradients.pop(node)
+                gradients[node] = _pull_reads(gradients.get(node), reads.pop(node), pull)
+            if pruned is None:
+                edges, g = node._edges, gradients[node]
+            else:  # no one will ask for this gradient again, so let its memory go
+                edges, g = pruned[node], gradients[node] if observed else gradients.pop(node)
             op: Any = node._op
             # The first two branches do what `op.pull` does, spelled out to keep small graphs fast.
             if node._params is scalars:
-                (x, y), (a, b) = node._inputs, node._saved
+                x, y = node._inputs
+                a, b = node._saved
+                by_x, by_y = op.rules
                 if not edges[0]:
-                    part = op.rules[0](g, node._out, a, b)
+                    part = g if by_x is unchanged else by_x(g, node._out, a, b)
                     gradients[x] = gradients[x] + part if x in gradients else part
                 if edges[-1]:
-                    part = op.rules[1](g, node._out, a, b)
+                    part = g if by_y is unchanged else by_y(g, node._out, a, b)
                     gradients[y] = gradients[y] + part if y in gradients else part
             elif pull is None and op.builtin and not op.variadic:
                 args, params = (g, node._out, *node._saved), node._params
@@ -146,7 +151,15 @@ class Sweep:
                 for position, part in zip(edges, (pull or _pull)(node, g, edges), strict=True):
                     parent = node._inputs[position]
                     gradients[parent] = gradients[parent] + part if parent in gradients else part
+        for leaf, own in reads.items():
+            gradients[leaf] = _pull_reads(gradients.get(leaf), own, pull)
         return gradients
+
+
+def _pull_reads(total: Array, reads: Sequence[tuple[Value, Array]], pull: Pull | None) -> Array:
+    if isinstance(pull, MaskedPull):
+        pull.mark_reads([reader for reader, _ in reads])
+    return reads[0][0]._op.pull_reads(total, reads)  # type: ignore[union-attr, misc]
 
 
 def _pull(node: Value, g: Array, edges: Sequence[int]) -> Sequence[Array]:

@@ -76,10 +76,10 @@ class Value:
         dtype: DTypeLike | None = None,
         name: str | None = None,
     ) -> None:
-        if dtype is not None and np.dtype(dtype).kind not in ("f" if requires_grad else "fiub"):
-            raise TypeError(f"a Value that takes a gradient is real floating point, not {dtype}")
         if dtype is None and type(data) in _FLOATS:
             self._data = _float64(data)
+        elif dtype is not None and np.dtype(dtype).kind not in ("f" if requires_grad else "fiub"):
+            raise TypeError(f"a Value that takes a gradient is real floating point, not {dtype}")
         else:
             array = as_array(_constant(data, "Value(v)"), dtype, copy=True)
             self._data = floating(array) if requires_grad else array
@@ -239,10 +239,13 @@ class Value:
         trace = current_mode().trace
         for leaf in sweep.leaves:
             found = gradients[leaf]
-            if found.shape != (leaf if trace is None else leaf._state())._data.shape:
+            data = (leaf if trace is None else leaf._state())._data
+            if not type(found) is type(data) is _float64 and found.shape != data.shape:
                 raise RuntimeError(f"a value changed shape from {found.shape} after it was used")
             if not leaf._tracked:
                 del gradients[leaf]
+            elif leaf._grad is leaf._lent_grad is trace is None:
+                continue
             elif (earlier := leaf._read_grad()) is not None:
                 gradients[leaf] = earlier + found
         if trace is not None:
@@ -430,6 +433,12 @@ class Value:
         return BUILTIN["divide"].between(other, self)
 
     def __pow__(self, other: Any) -> Value:
+        if self._op and self._op.squared and type(other) in (int, float) and other == 2:
+            # By way of the kink, the Hessian of norm(x) ** 2 would be 0 at 0. Only a transform
+            # can ask for it, and there no one reads the .grad of the node that is skipped.
+            seen = zip((self, *self._inputs), (self._out, *self._saved), strict=True)
+            if current_mode().in_transform and all(plain(x) is array for x, array in seen):
+                return self._op.squared(*self._inputs)
         return BUILTIN["power"].between(self, other)
 
     def __rpow__(self, other: Any) -> Value:

@@ -12,6 +12,7 @@ import numpy as np
 from ..core.arrays import NUMBERS, Array, as_array, surely_none
 from ..core.op import Op, Rule, op
 from ..core.registry import implements
+from ..core.sweep import unchanged
 from ..core.value import Value, plain
 from .activations import sigmoid
 from .reductions import refuse
@@ -30,7 +31,9 @@ def nonzero(x: Array) -> Array:
 
 def _power_by_base(g: Array, out: Array, x: Array, y: Array) -> Array:
     if type(y) not in NUMBERS:
+        y = y * out.dtype.type(1)  # or y - 1 could be rounded more coarsely than the result
         return g * y * (x + ((x == 0) & (y == 0))) ** (y - 1.0)  # x**0 is flat at 0 as well
+    y = float(y)
     if y == 0:
         return np.zeros(g.shape, g.dtype)
     return g * y * (x if y == 2 else x ** (y - 1))
@@ -54,8 +57,8 @@ def _share(g: Array, loses: Array, ties: Array) -> Array:
 
 
 # On NumPy scalars an operator is several times faster than its ufunc.
-_ufunc(np.add, lambda g, out, x, y: g, lambda g, out, x, y: g, forward=operator.add)
-_ufunc(np.subtract, lambda g, out, x, y: g, lambda g, out, x, y: -g, forward=operator.sub)
+_ufunc(np.add, unchanged, unchanged, forward=operator.add)
+_ufunc(np.subtract, unchanged, lambda g, out, x, y: -g, forward=operator.sub)
 _ufunc(np.multiply, lambda g, out, x, y: g * y, lambda g, out, x, y: g * x, forward=operator.mul)
 _ufunc(
     np.divide,
@@ -119,7 +122,8 @@ _ufunc(np.arctanh, lambda g, out, x: g / ((1 - x) * (1 + x)))
 implements(np.radians)(_ufunc(np.deg2rad, lambda g, out, x: g * (math.pi / 180)))
 implements(np.degrees)(_ufunc(np.rad2deg, lambda g, out, x: g * (180 / math.pi)))
 
-implements(np.fabs)(_ufunc(np.absolute, lambda g, out, x: g * np.sign(x)))
+absolute = implements(np.fabs)(_ufunc(np.absolute, lambda g, out, x: g * np.sign(x)))
+absolute.squared = lambda x: x**2
 _ufunc(np.copysign, lambda g, out, x, y: g * np.sign(x) * np.sign(out), None)
 _ufunc(
     np.maximum,

@@ -69,7 +69,7 @@ def _pull_reads(total: Array, reads: Sequence[tuple[Value, Array]]) -> Array:
     """`total` plus the gradient of each read of one array, in time linear in what was read."""
     x = reads[0][0]._saved[0]
     gs = [g for _, g in reads]
-    if current_mode().trace is None and Value not in map(type, (total, *gs)):
+    if current_mode().trace is None and not any(isinstance(g, Value) for g in (total, *gs)):
         total = np.zeros(x.shape, x.dtype) if total is None else np.array(total, order="C")
         for node, g in reads:
             _add_at(total, g, *node._saved[1:], **node._params)

@@ -153,8 +153,9 @@ def _norm(x: Array, ord: Any = None, axis: Axes = None, keepdims: bool = False) 
     if len(axes) not in (1, 2) and (ord is not None or axis is not None):
         raise ValueError(f"np.linalg.norm works over one axis or two, not {len(axes)}")
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2), ("f", 2)):
-        norm = root(sum_of_squares(x, axis=axis if axis is None else axes))
-    elif len(axes) == 1:
+        total = sum_of_squares(x, axis=axis if axis is None else axes)
+        return root(total.reshape(kept_shape(x.shape, axes)) if keepdims else total)
+    if len(axes) == 1:
         norm = _vector_norm(abs(x), ord, axes[0])
     elif ord in (2, -2, "nuc"):
         values = singular_values(np.moveaxis(x, axes, (-2, -1)))

@@ -113,7 +113,7 @@ def root(x: Array) -> Array:
     return np.sqrt(x)
 
 
-root.elementwise = True
+root.elementwise, root.squared = True, lambda x: +x
 
 
 def refuse(name: str, **arguments: Any) -> None:
