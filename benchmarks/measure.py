@@ -61,6 +61,12 @@ def call(make, *workload):
     return Measurement(per_call(function), arrays)
 
 
+def once(make, *workload):
+    """For work that may take seconds: the better of two calls."""
+    function = make(*workload)
+    return Measurement(min(clock(function), clock(function)))
+
+
 def _bare(x):
     return x.detach().tolist() if hasattr(x, "detach") else x
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from . import chart, functions, networks
+from . import chart, functions, in_checkers, networks
 from .networks import MAIN, OTHER_SHAPES, VARIATIONS
 from .tables import Contender, Ratio, figure, show, table
 
@@ -16,6 +16,7 @@ WORKLOADS = [
     *NETWORKS,
     *PREDICTIONS,
     *networks.WHOLE_RUNS,
+    *(in_checkers.CHECKS | in_checkers.LARGE_CHECKS),
     *(functions.GRADIENTS | functions.OBJECTIVES | functions.SCALAR_GRAPHS),
 ]
 BACKENDS = ("eager", "numpy", "native")
@@ -171,10 +172,17 @@ def footprint(bench):
 
 def checker(bench):
     """`gradcheck` against PyTorch's."""
-    if not (bench.options.workloads or bench.options.only):
-        print(flush=True)
-        if subprocess.run([sys.executable, "-m", "benchmarks.checker"]).returncode:
-            bench.faults.append("the benchmark of the checker failed")
+    mine = [Contender("ours", "checkers", "ours")]
+    peers = [
+        Contender(name, "checkers", "pytorch", {"fast_mode": fast})
+        for name, fast in (("PyTorch", False), ("PyTorch, fast mode", True))
+    ]
+    for title, contenders, checks in (
+        ("Checking 23,860 parameters, s", mine + peers, in_checkers.CHECKS),
+        ("Checking a million parameters, s", mine, in_checkers.LARGE_CHECKS),
+    ):
+        rows = bench.measure("once", contenders, checks)
+        show(title, rows, contenders, amount=lambda found: found.amount)
 
 
 SECTIONS = {

@@ -19,7 +19,7 @@ def here():
 
 
 def test_mutations_of_builtin_rules():
-    for seed in range(50):
+    for seed in range(200):
         broken = mutant(seed)
         with broken.planted():
             report = gradcheck(broken.f, *broken.inputs)
