@@ -4,68 +4,24 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
 
 from ..core.arrays import Array
-from .graph import CAST, VIEWS, Graph, Node, Program
-from .passes import rewrite
+from .graph import CAST, VIEWS, Node, Program
+from .numpy_passes import SMALL, for_numpy
 from .schedule import overwrites, schedule, with_own_outputs
 from .source import Names, checked_expression, subscript
 
-_SMALL = 4096  # below this many elements, the cost of a call outweighs its arithmetic
+_LARGEST_EARLY_BATCH = 256  # elements; such batches are all gathered before a loop, in one call
 
 
 def build(program: Program) -> Callable[[], Callable[..., Any]]:
     """A maker of functions that run `program`, each with buffers of its own."""
-    program = rewrite(program, partial(_sum_as_product, program))
-    program = with_own_outputs(rewrite(program, partial(_scale_operand, program)))
+    program = with_own_outputs(for_numpy(program))
     return lambda: np.errstate(all="ignore")(_Writer(program).function())
-
-
-def _sum_as_product(program: Program, graph: Graph, node: Node, old: Node) -> Node | None:
-    """BLAS sums several times faster than np.add.reduce."""
-    if node.kind != "reduce" or node.attr[0] is not np.add or node.dtype.char not in "fd":
-        return None
-    (x,), axes = node.args, node.attr[1]
-    count = x.size // max(node.size, 1)
-    if not x.size or count > (_SMALL if x.dtype == np.float32 else _SMALL**2):  # less accurately
-        return None
-    if node.size == 1 and x.maps(np.multiply) and program.used_once(old.args[0]):
-        a, b = x.args
-        if a.shape == b.shape:
-            total = graph.matmul(graph.reshape(a, (count,)), graph.reshape(b, (count,)))
-            return graph.reshape(total, node.shape)
-    if count > _SMALL or x.root is not x:
-        return None
-    ones = graph.add("const", (), np.ones(count, x.dtype).tobytes(), (count,), x.dtype)
-    if node.size == 1:
-        total = graph.matmul(graph.reshape(x, (count,)), ones)
-    elif axes == tuple(range(len(axes))):
-        total = graph.matmul(ones, graph.reshape(x, (count, node.size)))
-    elif axes == tuple(range(len(x.shape) - len(axes), len(x.shape))):
-        total = graph.matmul(graph.reshape(x, (node.size, count)), ones)
-    else:
-        return None
-    return graph.reshape(total, node.shape)
-
-
-def _scale_operand(program: Program, graph: Graph, node: Node, old: Node) -> Node | None:
-    """Move a factor, such as the learning rate, from a product to the smallest array in it."""
-    if not node.maps(np.multiply):
-        return None
-    for at in (0, 1):
-        product, factor = node.args[at], node.args[1 - at]
-        if product.kind == "matmul" and not factor.shape and program.used_once(old.args[at]):
-            a, b = product.args
-            scaled = graph.nodes.get(("map", (factor, b), np.multiply, b.shape, b.dtype))
-            if scaled or b.size <= max(min(a.size, product.size), 64):
-                return graph.matmul(a, graph.map(np.multiply, factor, b))
-            if a.size < product.size:
-                return graph.matmul(graph.map(np.multiply, factor, a), b)
-    return None
 
 
 class _Writer:
@@ -80,6 +36,7 @@ class _Writer:
         for kept in (*program.inputs, *program.outputs, *self.once):
             self.last_use.pop(kept, None)
         self.in_place = overwrites(program, [[node] for node in self.body])
+        self.placed: dict[Node, Array] = {}  # nodes that must be computed into a given buffer
         for node in program.nodes:
             if node.kind == "const":
                 self._hold(node, node.array.copy())
@@ -94,10 +51,11 @@ class _Writer:
             return self.names.define([header, *(f" {line}" for line in lines)], "_run")
 
         start, carried = [], program.carried
+        joined, joint_updates = self._join_updates()
         for state in carried:
             if state.shape:
                 given = text[state]
-                self._hold(state, np.empty(state.shape, state.dtype))
+                self._hold(state, self._buffer(state))
                 start.append(f"{text[state]}[...] = {given}")
         start += self._statements(self.once)
         # A ufunc takes a 0-d array faster than a NumPy scalar.
@@ -105,18 +63,27 @@ class _Writer:
             users = program.users[node]
             if not node.shape and node not in carried and users and all(x.shape for x in users):
                 start += [f"{text[node]} = np.asarray({text[node]})"] * (node.dtype != object)
-        step = self._statements(self.body)
+        fed = {parameters[0]: "_rows"}  # what is new at each step, and all steps' worth of it
+        for node in program.users[program.inputs[0]]:
+            table = node.args[0]
+            fixed = table in program.inputs[1:] and table not in carried
+            if node.kind == "gather" and fixed and node.size <= _LARGEST_EARLY_BATCH:
+                text[node] = self.names.fresh()
+                fed[text[node]] = f"{text[table]}[_rows]"
+                joined.append(node)
+        step = self._statements([node for node in self.body if node not in joined]) + joint_updates
         step.append(f"_log[_step] = {text[program.outputs[0]]}")
         for old, new in carried.items():
-            if text[old] != text[new]:
+            if new not in joined and text[old] != text[new]:
                 step.append(f"{text[old]}{'[...]' * bool(old.shape)} = {self._result(new)}")
         finals = ", ".join(text[old] + ".copy()" * bool(old.shape) for old in carried)
+        together = f"{self.names.bind(zip)}({self.names.bind(count)}(), {', '.join(fed.values())})"
         lines = [
             f"def _run(_rows, {', '.join(parameters[1:])}):",
             " _step, _log = 0, np.empty(len(_rows))",
             " try:",
             *(f"  {line}" for line in start),
-            f"  for _step, {parameters[0]} in {self.names.bind(enumerate)}(_rows):",
+            f"  for _step, {', '.join(fed)} in {together}:",
             *(f"   {line}" for line in step),
             " except Exception:",
             "  _log = _log[:_step]",
@@ -124,9 +91,40 @@ class _Writer:
         ]
         return self.names.define(lines, "_run")
 
+    def _join_updates(self) -> tuple[list[Node], list[str]]:
+        """Lay the states side by side, and their steps too, so that one call subtracts them all."""
+        program = self.program
+        groups: dict[Any, list[Node]] = defaultdict(list)
+        for new, old in self.in_place.items():
+            if new.maps(np.subtract) and new.args[0] is old and not program.users[new]:
+                step = new.args[1]
+                alone = program.used_once(step) and step not in self.once
+                small = old.size <= 8 * SMALL  # a large step is best used while it is in the cache
+                if alone and small and self._is_buffered(step) and step.shape == old.shape:
+                    groups[old.dtype].append(new)
+        lines = []
+        for dtype, group in groups.items():
+            ends = np.cumsum([new.size for new in group])
+            states, steps = np.empty((2, ends[-1]), dtype)
+            for new, end in zip(group, ends, strict=True):
+                for node, memory in zip(new.args, (states, steps), strict=True):
+                    self.placed[node] = memory[end - new.size : end].reshape(new.shape)
+            lines.append(
+                "{0}({1}, {2}, {1})".format(*map(self.names.bind, (np.subtract, states, steps)))
+            )
+        return [new for group in groups.values() for new in group], lines
+
     def _result(self, node: Node) -> str:
         maybe_array = node.kind == "update" or node.maps(np.where)  # the rest give NumPy scalars
         return self.text[node] + "[()]" * (maybe_array and not node.shape)
+
+    def _is_buffered(self, node: Node) -> bool:
+        takes_out = node.kind in ("map", "reduce", "matmul", "update") and not node.maps(np.where)
+        returned = node in self.program.returned and self.program.carries is None
+        return takes_out and bool(node.shape) and not returned
+
+    def _is_assignment(self, node: Node) -> bool:
+        return node.maps(CAST) and self._is_buffered(node)
 
     def _hold(self, node: Node, array: Array) -> None:
         self.buffers[node], self.text[node] = array, self.names.bind(array, "buffer")
@@ -138,7 +136,7 @@ class _Writer:
             for root in dict.fromkeys(arg.root for arg in node.args):
                 if self.last_use.get(root) is node and root.kind != "const":
                     if root not in self.buffers:
-                        lines += [f"del {self.text[root]}"] * (root.size > _SMALL)
+                        lines += [f"del {self.text[root]}"] * (root.size > SMALL)
                     elif self.buffers[root] is not self.buffers.get(node):
                         self.free[root.shape, root.dtype].append(self.buffers[root])
         return lines
@@ -151,6 +149,9 @@ class _Writer:
             else self.text[arg]
             for arg in node.args
         ]
+        if kind == "broadcast" and all(map(self._is_assignment, self.program.users[node])):
+            self.text[node] = args[0]  # the assignment that casts it can stretch it too
+            return []
         if kind == "require":
             return [f"if not {args[0]}: raise ValueError({names.bind(node.attr)})"]
         code = checked_expression(node, args, names)
@@ -161,11 +162,11 @@ class _Writer:
                 return []
         elif kind == "gather":  # take is faster, but would first copy an array that is strided
             code = f"{args[0]}.take({args[1]}, 0) if {args[0]}.flags.c_contiguous else {code}"
-        elif kind == "matmul" and node.size < _SMALL:
+        elif node.maps(np.absolute) and not node.shape:
+            code = f"{args[0]}.__abs__()"
+        elif kind == "matmul" and node.size < SMALL:
             code = f"{args[0]}.dot({args[1]})"
-        returned = node in self.program.returned and self.program.carries is None
-        buffered = kind in ("map", "reduce", "matmul", "update") and not node.maps(np.where)
-        if not buffered or not node.shape or returned:
+        if not self._is_buffered(node):
             self.text[node] = names.fresh()
             return [f"{self.text[node]} = {code}"]
 
@@ -177,7 +178,7 @@ class _Writer:
         if kind == "matmul":
             return [
                 f"{x}.dot({args[1]}, {out})"
-                if node.size < _SMALL
+                if node.size < SMALL
                 else f"np.matmul({x}, {args[1]}, {out})"
             ]
         if kind == "reduce":
@@ -190,11 +191,14 @@ class _Writer:
         return [f"{names.bind(node.attr)}({', '.join(args)}, {keyword}{out})"]
 
     def _buffer(self, node: Node) -> Array:
+        if node in self.placed:
+            return self.placed[node]
         if node in self.in_place:
             return self.buffers[self.in_place[node]]
         for arg in {"map": node.args, "update": node.args[:1]}.get(node.kind, ()):
             dying = self.last_use.get(arg) is node and arg in self.buffers and arg.args
-            if dying and (arg.shape, arg.dtype) == (node.shape, node.dtype):
+            # On one element, NumPy is slower in place.
+            if dying and node.size > 1 and (arg.shape, arg.dtype) == (node.shape, node.dtype):
                 return self.buffers[arg]
         free = self.free[node.shape, node.dtype]
         return free.pop() if free else np.empty(node.shape, node.dtype)

@@ -17,6 +17,10 @@ Shape: TypeAlias = tuple[int, ...]
 
 NUMBERS = frozenset({float, int, bool, np.float64, np.float32})  # immutable, so never copied
 
+# glibc returns freed memory to the system, and faults it in again at many times the cost of the
+# arithmetic, until it has seen a larger block freed. This one is never touched.
+np.empty(2**24, np.uint8)
+
 
 class Traced:
     """Base of the compiler's stand-in for an array."""

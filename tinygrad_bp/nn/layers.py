@@ -109,7 +109,11 @@ def _linear_by_weight(g: Array, out: Array, x: Array, weight: Array, bias: Array
 )
 def linear(x: Array, weight: Array, bias: Array) -> Array:
     """One node for a layer: in a small network, nodes cost more than their arithmetic."""
-    return x @ weight + bias
+    z = x @ weight
+    if z.dtype != bias.dtype or z.shape[-1:] != bias.shape:
+        return z + bias
+    z += bias
+    return z
 
 
 class Linear(Module):

@@ -1,4 +1,4 @@
-"""Ops that NumPy lacks. None overflows where its formula, written out, would."""
+"""Ops that NumPy lacks. All stay finite and silent at extreme inputs."""
 
 from __future__ import annotations
 
@@ -11,32 +11,29 @@ from ..core.op import op
 from ..core.value import Axes
 from .reductions import restore_axes
 
-# Past the cap the quotient rounds to 1 anyway. As arrays, NumPy need not convert them each time.
-_ONE_AND_CAP = {np.dtype(t): (np.array(1, t), np.array(50, t)) for t in (np.float32, np.float64)}
+# As arrays, NumPy need not convert them each time.
+_ONE = {np.dtype(kind): np.array(1, kind) for kind in (np.float32, np.float64)}
 
 
 def _sigmoid_rule(g: Array, out: Array, x: Array) -> Array:
-    if type(g) is not np.ndarray or type(out) is not np.ndarray or out.dtype not in _ONE_AND_CAP:
+    if type(g) is not np.ndarray or type(out) is not np.ndarray or out.dtype not in _ONE:
         return g * (out * (1 - out))
-    slope = _ONE_AND_CAP[out.dtype][0] - out
+    slope = _ONE[out.dtype] - out
     slope *= out
     slope *= g
     return slope
 
 
 @op(_sigmoid_rule)
+@np.errstate(over="ignore", under="ignore")  # either way the quotient is right
 def sigmoid(x: Array) -> Array:
     """The logistic function, 1 / (1 + exp(-x))."""
-    # e / (1 + e) is exact in both tails.
-    if type(x) is not np.ndarray or x.dtype not in _ONE_AND_CAP:
-        x = floating(x)
-        e = np.exp(np.minimum(x, 50 if x.itemsize > 2 else 10))
-        return e / (1 + e)
-    one, cap = _ONE_AND_CAP[x.dtype]
-    e = np.minimum(x, cap)
+    if type(x) is not np.ndarray or x.dtype not in _ONE:
+        return 1 / (1 + np.exp(-floating(x)))
+    one, e = _ONE[x.dtype], -x
     np.exp(e, e)
-    e /= e + one
-    return e
+    e += one
+    return np.divide(one, e, e)
 
 
 @op(lambda g, out, x: g * (x > 0))

@@ -162,11 +162,10 @@ class Function:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return Vector(self(f"shufflevector {a}, {b}, {mask}"), a.dtype, len(picks))
 
-    def share(self, shape: Sequence[int], rows_only: bool = False) -> list[range]:
-        """The key for this function's part of an array. Wide rows are cut, between cache lines."""
+    def share(self, shape: Sequence[int], axis: int = 0) -> list[range]:
+        """The key for this function's part of an array. A row is cut between cache lines."""
         key = [range(size) for size in shape]
-        wide = len(shape) == 1 or shape[-1] >= 32 * self.parts
-        axis, grain = (-1, 16) if wide and not rows_only else (0, 1)
+        grain = 16 if axis == len(shape) - 1 else 1
         size = -(-shape[axis] // (self.parts * grain)) * grain
         key[axis] = key[axis][self.part * size : (self.part + 1) * size]
         return key

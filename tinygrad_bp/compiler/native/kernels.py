@@ -205,7 +205,7 @@ def gather(f: Function, step: Step, refs: Refs) -> None:
 
     target = refs[node]
     if indices.shape:
-        target, indices = (x.sliced(f.share(x.shape, rows_only=True)) for x in (target, indices))
+        target, indices = (x.sliced(f.share(x.shape)) for x in (target, indices))
     rows(target, indices)
 
 

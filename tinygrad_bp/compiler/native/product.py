@@ -16,7 +16,9 @@ def product(f: Function, step: Step, refs: Refs) -> None:
     a, b = a.reshaped((rows, depth)), b.reshaped((depth, columns))
     if columns == 1:  # a column is as good as a row, and a row fills vectors
         a, b, rows, columns = b.transposed((1, 0)), a.transposed((1, 0)), 1, rows
-    own = f.share((rows, columns))
+    # By columns, each thread keeps its own weights in its cache. A shallow product is mostly
+    # stores, which are faster to whole rows.
+    own = f.share((rows, columns), int(rows == 1 or (depth >= 16 and columns >= 32 * f.parts)))
     used = {node, *(x for later in step.nodes[1:] for x in (later, *later.args))} & refs.keys()
     refs = {x: refs[x].broadcast(node.shape).reshaped((rows, columns)).sliced(own) for x in used}
     a, b = a.sliced([own[0], range(depth)]), b.sliced([range(depth), own[1]])
