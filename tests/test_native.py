@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tinygrad_bp import jit, nn, op, optim, relu, value_and_grad
-from tinygrad_bp.compiler.native import driver, machine, memory, plan, runner, threads
+from tinygrad_bp.compiler.native import driver, machine, memory, plan, threads
 
 pytest.importorskip("llvmlite")
 seeds = st.integers(0, 2**32 - 1)
@@ -96,6 +96,12 @@ def overwritten(x, rng):
     return y
 
 
+def added_to_rows(x, rng):
+    y, rows = -x, rng.integers(-len(x), len(x), rng.integers(1, 5, rng.integers(1, 3)))
+    np.add.at(y, rows, x[rows[::-1]] if rng.random() < 0.5 else x[:1])
+    return y / rows.size
+
+
 def times_matrix(x, rng):
     weights = rng.uniform(-1, 1, (rng.integers(1, 40), x.shape[-1])).astype(x.dtype) / x.shape[-1]
     return x @ weights.T
@@ -120,6 +126,7 @@ MOVES = [
     lambda x, rng: np.tanh(x.T @ x / len(x)) if x.ndim == 2 else x,
     lambda x, rng: np.tanh(x @ x.T / x.shape[1]) if x.ndim == 2 else x,
     overwritten,
+    added_to_rows,
     times_matrix,
 ]
 
@@ -267,6 +274,16 @@ def test_an_index_out_of_bounds_raises(index):
         fast(table, np.array([0, index, 1]))
     np.testing.assert_array_equal(fast(table, rows), table[rows])
 
+    def counted(table, rows):
+        np.add.at(total := table.copy(), rows, table[:1])
+        return total
+
+    fast = compiled(counted, table, rows)
+    assert "scattered(" in fast.source
+    with pytest.raises(IndexError, match="out of bounds"):
+        fast(table, np.array([0, index, 1]))
+    np.testing.assert_array_equal(fast(table, rows), counted(table, rows))
+
 
 @op(lambda g, out, x: g / (1 + np.abs(x)) ** 2)
 def softsign(x):
@@ -384,8 +401,17 @@ def test_threads_of_its_own_change_no_bit(monkeypatch, cores, sizes):
         nn.fit(net, x, y, optimizer=optimizer, epochs=2, batch_size=67, rng=0, backend=backend)
         return np.concatenate([param.data.ravel() for param in net.parameters()])
 
-    monkeypatch.setattr(runner, "_WORK_TO_START_THREADS", 0)
+    monkeypatch.setattr(threads, "WORK_TO_START_THREADS", 0)
     shared = train("native", cores)
     assert helpers
     np.testing.assert_array_equal(shared, train("native", 1))
     np.testing.assert_allclose(shared, train("eager", 1), rtol=1e-10, atol=1e-13)
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 16])
+def test_a_tall_product_is_exact_on_any_number_of_threads(target, monkeypatch, cores):
+    monkeypatch.setattr(threads, "available", lambda: cores)
+    rng = np.random.default_rng(0)
+    table, b = (rng.integers(-9, 9, shape).astype(np.float32) for shape in [(50, 301), (301, 67)])
+    rows = rng.integers(-50, 50, 2501)
+    assert_as_numpy(lambda table, rows, b: [np.abs(table[rows] @ b - b[0])], table, rows, b)

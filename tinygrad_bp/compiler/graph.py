@@ -11,6 +11,7 @@ transpose    x               the axes
 broadcast    x
 slice        x               a key of ints, ranges and None
 gather       x, indices      (along the first axis)
+scatter      x, indices, parts  x with each part added to the row that its index names
 update       x, part         a key, as in slice: x with that part replaced
 concatenate  parts           the axis
 call         operands        a Call: any other function
@@ -33,7 +34,7 @@ from ..core.tree import leaves
 
 CAST = "cast"
 VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice"})
-FALLIBLE = frozenset({"require", "gather", "call"})
+FALLIBLE = frozenset({"require", "gather", "scatter", "call"})
 BOOL = np.dtype(bool)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from ..core.arrays import Array, Traced
+from ..ops.indexing import ARRAY, add_at
 from .graph import BOOL, Graph, Node
 
 
@@ -145,6 +146,38 @@ def _update(graph: Graph, out: Array, x: Any, index: Any, part: Any) -> Node | N
     return graph.add("update", args, key, out.shape, out.dtype)
 
 
+def written(function: Callable[..., Any], target: Array, *args: Any, **kwargs: Any) -> Array:
+    """A copy of `target`, after `function` has written into it."""
+    target = np.array(target, order="C")
+    function(target, *args, **kwargs)
+    return target
+
+
+def scattered(x: Array, indices: Array, parts: Array) -> Array:
+    """A copy of `x`, with each of `parts` added to the row that its index names."""
+    return written(add_at, x, parts, indices, key=(ARRAY,))
+
+
+def _scatter(
+    graph: Graph,
+    out: Array,
+    function: Any,
+    x: Any,
+    index: Any = None,
+    parts: Any = None,
+    *_: Any,
+    **__: Any,
+) -> Node | None:
+    rows = index[0] if isinstance(index, tuple) and len(index) == 1 else index
+    if function != np.add.at or not all(isinstance(a, Traced | np.ndarray) for a in (rows, parts)):
+        return None
+    if rows.dtype == BOOL or out.dtype.kind != "f" or parts.dtype != out.dtype:
+        return None
+    stretched = graph.broadcast(node_of(graph, parts), rows.shape + out.shape[1:])
+    args = (x.node, node_of(graph, rows, np.dtype(np.intp)), stretched)
+    return graph.add("scatter", args, None, out.shape, out.dtype)
+
+
 REDUCTIONS: dict[Any, np.ufunc] = {
     np.sum: np.add, np.prod: np.multiply, np.max: np.maximum, np.amax: np.maximum,
     np.min: np.minimum, np.amin: np.minimum, np.any: np.logical_or, np.all: np.logical_and,
@@ -163,6 +196,7 @@ LOWERINGS: dict[Any, Callable[..., Node | None]] = {
     np.take: _take,
     operator.getitem: _getitem,
     updated: _update,
+    written: _scatter,
 }
 
 # The ops for these are compositions of the calls above, and serve traced arrays as well.

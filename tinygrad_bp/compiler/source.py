@@ -15,7 +15,7 @@ import numpy as np
 from ..core.arrays import Array, read_only
 from ..core.registry import numpy_name
 from .graph import CAST, Node, Program, Slot, python_key, results_of
-from .lowering import REDUCTIONS, updated
+from .lowering import REDUCTIONS, scattered, updated
 from .schedule import schedule
 from .tracer import ShapeError
 
@@ -100,6 +100,8 @@ def expression(node: Node, args: Sequence[str], names: Names) -> str:
             return f"{x}[{subscript(attr, node.args[0].shape)}]"
         case "gather":
             return f"{x}[{args[1]}]"
+        case "scatter":
+            return f"{names.refer(scattered)}({', '.join(args)})"
         case "update":
             return f"{names.refer(updated)}({x}, np.s_[{subscript(attr, node.shape)}], {args[1]})"
         case "concatenate":

@@ -16,7 +16,7 @@ from ..core.registry import NUMPY, numpy_name
 from ..core.tree import leaves, rebuild, tree_map
 from ..core.value import Value
 from .graph import Call, Node, Slot, TraceError, results_of
-from .lowering import COMPOSED, LOWERINGS, ufunc_call, updated
+from .lowering import COMPOSED, LOWERINGS, ufunc_call, updated, written
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -30,6 +30,7 @@ _SELECTING = frozenset({
     np.unique_inverse, np.unique_values,
 })  # fmt: skip
 _SIZED_BY_DATA = frozenset({np.repeat, np.bincount, np.delete, np.insert, np.roots})
+_TAKING_LISTS = (np.concatenate, np.stack, operator.getitem, updated, written)
 _METHODS = frozenset({
     "all", "any", "argmax", "argmin", "argsort", "clip", "cumprod", "cumsum", "diagonal", "dot",
     "max", "mean", "min", "nonzero", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum",
@@ -297,13 +298,6 @@ class Tracer(Traced):
     __invert__ = _unary(np.invert, operator.invert)
 
 
-def written(function: Callable[..., Any], target: Array, *args: Any, **kwargs: Any) -> Array:
-    """A copy of `target`, after `function` has written into it."""
-    target = np.array(target, order="C")
-    function(target, *args, **kwargs)
-    return target
-
-
 def concretes(tree: Any) -> Any:
     """`tree` with real numbers for its tracers, and no array that could be written to."""
     return tree_map(lambda x: read_only(x.concrete if type(x) is Tracer else x), tree)
@@ -343,17 +337,8 @@ def record(
         array = np.asarray(result)
         if all(x.node.constant for x in tracers):
             node = trace.graph.const(array)
-        elif (
-            lower is not None
-            and not any(map(_hides_tracer, (*args, *kwargs.values())))
-            or lower is not None
-            and function
-            in (
-                np.concatenate,
-                np.stack,
-                operator.getitem,
-                updated,
-            )
+        elif lower is not None and (
+            function in _TAKING_LISTS or not any(map(_hides_tracer, (*args, *kwargs.values())))
         ):
             node = lower(trace.graph, array, *args, **kwargs)
         elif function in COMPOSED:

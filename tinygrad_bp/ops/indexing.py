@@ -53,7 +53,8 @@ def scatter(x: Array, *arrays: Array, key: Key, shape: Shape) -> Array:
     return out
 
 
-def _add_at(total: Array, g: Array, *arrays: Array, key: Key) -> None:
+def add_at(total: Array, g: Array, *arrays: Array, key: Key) -> None:
+    """Add `g` to the indexed places of `total`, which is contiguous."""
     if not arrays:
         total[key] += g
     elif key == (ARRAY,) and arrays[0].dtype != bool and total.ndim > 1 and total.size:
@@ -72,7 +73,7 @@ def _pull_reads(total: Array, reads: Sequence[tuple[Value, Array]]) -> Array:
     if current_mode().trace is None and not any(isinstance(g, Value) for g in (total, *gs)):
         total = np.zeros(x.shape, x.dtype) if total is None else np.array(total, order="C")
         for node, g in reads:
-            _add_at(total, g, *node._saved[1:], **node._params)
+            add_at(total, g, *node._saved[1:], **node._params)
         return total
     # Nothing may be written in place, so many small reads become one scatter.
     if len(reads) * x.size > 8 * (x.size + sum(g.size for g in gs)):

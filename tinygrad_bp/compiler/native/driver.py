@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..graph import Node
+from ..graph import FALLIBLE, Node
 from . import kernels, threads
 from .ir import Function, Module
 from .layout import Layout
@@ -34,6 +34,7 @@ _KERNELS: dict[str, Callable[[Function, Step, kernels.Refs], None]] = {
     "matmul": product,
     "reduce": kernels.reduce,
     "gather": kernels.gather,
+    "scatter": kernels.scatter,
     "update": kernels.update,
     "concatenate": kernels.concatenate,
     "require": kernels.require,
@@ -141,7 +142,7 @@ class Driver:
         write = kernels.transpose if is_transposing(step) else _KERNELS[node.kind]
         call = self._shared_call if self.layout.threads > 1 and is_shared(step) else self._call
         succeeded = call(write, step, self.layout.arrays_of(step))
-        if node.kind in ("require", "gather"):
+        if node.kind in FALLIBLE:
             self.failures.append(node)
             self._f.return_unless(succeeded, f"i64 {WRONG_INPUT - len(self.failures)}")
 

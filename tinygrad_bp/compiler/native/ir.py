@@ -162,10 +162,10 @@ class Function:
         mask = f"<{len(picks)} x i32> <{', '.join(f'i32 {pick}' for pick in picks)}>"
         return Vector(self(f"shufflevector {a}, {b}, {mask}"), a.dtype, len(picks))
 
-    def share(self, shape: Sequence[int], axis: int = 0) -> list[range]:
+    def share(self, shape: Sequence[int], axis: int = 0, grain: int = 0) -> list[range]:
         """The key for this function's part of an array. A row is cut between cache lines."""
         key = [range(size) for size in shape]
-        grain = 16 if axis == len(shape) - 1 else 1
+        grain = grain or (16 if axis == len(shape) - 1 else 1)
         size = -(-shape[axis] // (self.parts * grain)) * grain
         key[axis] = key[axis][self.part * size : (self.part + 1) * size]
         return key

@@ -183,30 +183,50 @@ def _neutral(ufunc: np.ufunc, dtype: np.dtype[Any]) -> Any:
     return low if ufunc is np.maximum else high
 
 
-def gather(f: Function, step: Step, refs: Refs) -> None:
-    (node,) = step.nodes
-    table, indices = (refs[arg] for arg in node.args)
+def _each_row(
+    f: Function, table: Ref, indices: Ref, parts: Ref, body: Callable[[Ref, Ref], None]
+) -> None:
+    """Run `body` on the row of `table` that each index names, and on that index's part."""
 
-    def without_first(ref: Ref, index: Index) -> Ref:
+    def inner(ref: Ref, index: Index) -> Ref:
         return ref.moved(0, index)._replace(shape=ref.shape[1:], strides=ref.strides[1:])
 
-    def rows(target: Ref, indices: Ref) -> None:
-        if indices.shape:
-            f.repeat(
-                indices.shape[0],
-                lambda at: rows(without_first(target, at), without_first(indices, at)),
-            )
-            return
-        index = f(f"load i64, ptr {f.address(indices)}, align 1", pure=False)
-        from_end, negative = f(f"add i64 {index}, {table.shape[0]}"), f(f"icmp slt i64 {index}, 0")
-        index = f(f"select i1 {negative}, i64 {from_end}, i64 {index}")
-        f.return_unless(f(f"icmp ult i64 {index}, {table.shape[0]}"), "i1 false")
-        copy(f, target, without_first(table, index))
-
-    target = refs[node]
     if indices.shape:
-        target, indices = (x.sliced(f.share(x.shape)) for x in (target, indices))
-    rows(target, indices)
+        f.repeat(
+            indices.shape[0],
+            lambda at: _each_row(f, table, inner(indices, at), inner(parts, at), body),
+        )
+        return
+    index = f(f"load i64, ptr {f.address(indices)}, align 1", pure=False)
+    from_end, negative = f(f"add i64 {index}, {table.shape[0]}"), f(f"icmp slt i64 {index}, 0")
+    index = f(f"select i1 {negative}, i64 {from_end}, i64 {index}")
+    f.return_unless(f(f"icmp ult i64 {index}, {table.shape[0]}"), "i1 false")
+    body(inner(table, index), parts)
+
+
+def gather(f: Function, step: Step, refs: Refs) -> None:
+    (node,) = step.nodes
+    table, indices, target = (refs[x] for x in (*node.args, node))
+    if indices.shape:
+        key = f.share(indices.shape, grain=1)
+        target, indices = target.sliced([*key, *map(range, table.shape[1:])]), indices.sliced(key)
+    _each_row(f, table, indices, target, lambda row, part: copy(f, part, row))
+
+
+def scatter(f: Function, step: Step, refs: Refs) -> None:
+    (node,) = step.nodes
+    whole, indices, parts = (refs[arg] for arg in node.args)
+
+    def add(here: Refs, lanes: int, count: int) -> None:
+        terms = (f.load(ref, lanes, count) for ref in here.values())
+        f.store(here["row"], lowering(np.add, node.dtype)(f, *terms), count)
+
+    def add_row(row: Ref, part: Ref) -> None:
+        _everywhere(f, _merged({"row": row, "part": part}, row.shape), node.dtype.itemsize, add)
+
+    if whole != refs[node]:
+        copy(f, refs[node], whole)
+    _each_row(f, refs[node], indices, parts, add_row)
 
 
 def update(f: Function, step: Step, refs: Refs) -> None:

@@ -86,7 +86,7 @@ class Layout:
                 self.arena.release(refs[node])
 
     def _updates_in_place(self, node: Node, dying: list[Node]) -> bool:
-        if node.kind != "update" or node in self._unpadded:
+        if node.kind not in ("update", "scatter") or node in self._unpadded:
             return False
-        whole, part = node.args
-        return whole in dying and part.root is not whole
+        whole, *others = node.args
+        return whole in dying and all(x.root is not whole for x in others)

@@ -13,11 +13,12 @@ from ..passes import rewrite
 from ..schedule import schedule, with_own_outputs
 from .elementwise import can_map, instructions
 from .memory import squeezed
-from .threads import FIRST_POINTER, MAILBOX_WORDS
+from .threads import FIRST_POINTER, MAILBOX_WORDS, MOST_THREADS, WORK_TO_START_THREADS
 
 MAX_NODES = 4000  # LLVM needs about a second for every thousand
 # Multiplications above which BLAS is faster: with its threads against one, and on equal terms.
 _LARGEST_PRODUCT_ALONE, _LARGEST_PRODUCT = 2**21, 2**25
+CACHED_BYTES = 2**19  # a right operand this small keeps the kernel fast for any number of rows
 _SMALLEST_SHARED_PRODUCT, _SMALLEST_SHARED_ARRAY = 2**19, 2**15
 _LARGEST_KERNEL = 200  # instructions that may be fused, counting each unrolled copy
 
@@ -56,7 +57,9 @@ def lowers(node: Node) -> bool:
         ):
             return False
     if node.kind == "matmul":
-        return node.attr is None and work(node) <= _LARGEST_PRODUCT
+        a, b = node.args
+        tall = a.kind != "transpose" and b.size * b.dtype.itemsize <= CACHED_BYTES
+        return node.attr is None and (work(node) <= _LARGEST_PRODUCT or tall)
     if node.kind == "reduce":
         return node.dtype != bool or node.attr[0] in (np.logical_and, np.logical_or)
     return can_map(node) if node.kind == "map" else node.kind not in ("call", "item")
@@ -79,11 +82,14 @@ def is_reordering(node: Node) -> bool:
     return node.kind == "reshape" and squeezed(node.shape) != squeezed(node.args[0].shape)
 
 
-def can_share(program: Program) -> bool:
-    """Whether threads of its own may help `program`. They would fight with those of BLAS."""
+def threads_for(program: Program, cores: int) -> int:
+    """How many threads of its own help `program`. They would fight with those of BLAS."""
     nodes = [node for node in program.nodes if node.args and node.kind not in VIEWS]
-    large = any(x.kind == "matmul" and work(x) >= _SMALLEST_SHARED_PRODUCT for x in nodes)
-    return program.carries is not None and large and all(map(lowers, nodes))
+    largest = max((work(node) for node in nodes if node.kind == "matmul"), default=0)
+    if not all(map(lowers, nodes)) or (cores > 2 * MOST_THREADS and largest > _LARGEST_PRODUCT):
+        return 1
+    least = WORK_TO_START_THREADS if program.carries is None else _SMALLEST_SHARED_PRODUCT
+    return min(cores, MOST_THREADS) if largest >= least else 1
 
 
 def is_shared(step: Step) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from .elementwise import multiply_add
 from .ir import Function, Index, Vector, constant
 from .kernels import Refs, compute, moved, widest
-from .plan import Step
+from .plan import CACHED_BYTES, Step
 
 
 def product(f: Function, step: Step, refs: Refs) -> None:
@@ -17,8 +19,9 @@ def product(f: Function, step: Step, refs: Refs) -> None:
     if columns == 1:  # a column is as good as a row, and a row fills vectors
         a, b, rows, columns = b.transposed((1, 0)), a.transposed((1, 0)), 1, rows
     # By columns, each thread keeps its own weights in its cache. A shallow product is mostly
-    # stores, which are faster to whole rows.
-    own = f.share((rows, columns), int(rows == 1 or (depth >= 16 and columns >= 32 * f.parts)))
+    # stores and a tall one mostly loads, which are both faster by whole rows.
+    by_columns = depth >= 16 and columns >= max(32 * f.parts, rows // 16)
+    own = f.share((rows, columns), int(by_columns or rows == 1))
     used = {node, *(x for later in step.nodes[1:] for x in (later, *later.args))} & refs.keys()
     refs = {x: refs[x].broadcast(node.shape).reshaped((rows, columns)).sliced(own) for x in used}
     a, b = a.sliced([own[0], range(depth)]), b.sliced([range(depth), own[1]])
@@ -47,17 +50,17 @@ def product(f: Function, step: Step, refs: Refs) -> None:
         totals = f.repeat(
             depth, add_terms, [constant(0, node.dtype, lanes)] * (height * len(counts))
         )
-        corner = moved(moved(refs, 1, column, wide * lanes), 0, row, tall)
+        corner = moved(moved(refs, 0, row, tall), 1, column, wide * lanes)
         for at, total in enumerate(totals):
             down, along = divmod(at, len(counts))
             here = moved(moved(corner, 0, down), 1, along, lanes)
             compute(f, step.nodes, here, lanes, counts[along], {node: total})
 
-    f.blocks(
-        columns,
-        wide * lanes,
-        lambda *column: f.blocks(rows, tall, lambda *row: tile(*column, *row)),
-    )
+    down, along = partial(f.blocks, rows, tall), partial(f.blocks, columns, wide * lanes)
+    if rows > columns and rows * depth * node.dtype.itemsize > CACHED_BYTES // 2:
+        down(lambda *row: along(lambda *column: tile(*column, *row)))  # reads `a` only once
+    else:
+        along(lambda *column: down(lambda *row: tile(*column, *row)))
 
 
 def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:

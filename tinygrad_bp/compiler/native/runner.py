@@ -16,9 +16,9 @@ from . import machine, threads
 from .driver import DONE, WRONG_INPUT, Driver
 from .layout import Layout
 from .memory import ARENA
-from .plan import MAX_NODES, can_share, prepared, work
+from .plan import MAX_NODES, prepared, threads_for, work
 
-_WORK_TO_RELEASE_THE_GIL, _WORK_TO_START_THREADS = 10**5, 5 * 10**7
+_WORK_TO_RELEASE_THE_GIL = 10**5
 
 
 def build(program: Program, examples: Sequence[Array]) -> Callable[[], Callable[..., Any]] | None:
@@ -35,8 +35,8 @@ def build(program: Program, examples: Sequence[Array]) -> Callable[[], Callable[
     }
     target = machine.host()
     cores = threads.available()
-    own = cores if can_share(program) else 1
-    layout = Layout(prepared(program, list(strides), own < cores), strides, target, own)
+    own = threads_for(program, cores)
+    layout = Layout(prepared(program, list(strides), own == 1 < cores), strides, target, own)
     driver = Driver(layout, target)
     code = machine.compiled(driver.text, target)
     return lambda: _Runner(driver, code).function()
@@ -84,7 +84,8 @@ class _Runner:
             f"  {names.bind(self._finish)}(_arguments, _status)",
             f" return [{', '.join(results)}]",
         ]
-        return names.define(lines, "_run")
+        run = names.define(lines, "_run")
+        return threads.helping(self.code.help, self.mailboxes)(run) if self.mailboxes.size else run
 
     def _run_loop(self, rows: Array, *inputs: Array) -> tuple[Array, list[Array]]:
         rows, log = np.ascontiguousarray(rows, np.int64), np.empty(len(rows))
@@ -94,7 +95,7 @@ class _Runner:
         for at, array in self.state.items():
             array[...] = arguments[at]
         self.counters[0], self.counters[1] = 0, len(rows)
-        helped = self.mailboxes.size and len(rows) * self.work > _WORK_TO_START_THREADS
+        helped = self.mailboxes.size and len(rows) * self.work > threads.WORK_TO_START_THREADS
         try:
             with threads.helping(self.code.help, self.mailboxes) if helped else nullcontext():
                 if status := self.call(arguments, 0):
@@ -116,7 +117,7 @@ class _Runner:
             raise ValueError("an array does not have the shape that the program was compiled for")
         if status != DONE:
             node = self.driver.failures[WRONG_INPUT - status - 1]
-            if node.kind == "gather":
+            if node.kind != "require":
                 raise IndexError(
                     f"an index is out of bounds for axis 0 with size {node.args[0].shape[0]}"
                 )

@@ -15,6 +15,7 @@ from threading import Thread
 from ...core.arrays import Array
 
 MOST_THREADS = 4
+WORK_TO_START_THREADS = 5 * 10**7
 # In words: the state, the kernel's result, the order to quit, then the kernel's pointers.
 MAILBOX_WORDS, _QUIT, FIRST_POINTER = 128, 2, 3
 
@@ -80,12 +81,12 @@ def protocol() -> str:
 
 
 def available() -> int:
-    """As many threads as BLAS would use, up to a few."""
+    """As many threads as BLAS would use."""
     if not hasattr(os, "sched_yield"):
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [os.environ.get(f"{name}_NUM_THREADS", "") for name in ("OMP", "OPENBLAS")]
-    return max(min(cores or 1, MOST_THREADS, *(int(x) for x in limits if x.isdecimal())), 1)
+    return max(min([cores or 1, *(int(x) for x in limits if x.isdecimal())]), 1)
 
 
 @contextmanager
