@@ -259,6 +259,8 @@ def _compiled(facts: Iterable[Fact]) -> Callable[[], bool]:
             terms += [
                 f"{name}[{at}] is {names.bind(x, 'seen')}" for at, x in enumerate(key.content)
             ]
+        elif read is getattr and key in ("_tracked", "cell_contents"):
+            terms.append(f"{name}.{key} is {names.bind(seen, 'seen')}")
         else:
             keyed = names.bind(key, "key")
             found = (
