@@ -6,6 +6,8 @@ import numpy as np
 
 from .networks import Learner
 
+np.seterr(over="ignore")  # of exp in a saturated sigmoid, which still comes out right
+
 # Each activation, and its slope in terms of its output.
 ACTIVATIONS = {
     "sigmoid": (lambda z: 1 / (1 + np.exp(-z)), lambda a: a * (1 - a)),

@@ -91,7 +91,9 @@ def fit(make, net):
     train = _training(net, learner)
     first = clock(train, 1)
     change = _change(net, learner)
-    seconds = per_unit(train)
+    # Threads take a tenth of a second to settle, so where they are used a unit is longer than that.
+    rounds = int(4 * SECONDS / clock(train, 1)) + 1 if net.flops > 1e7 else 1
+    seconds = per_unit(lambda units: train(units * rounds)) / rounds
     return Measurement(seconds / net.steps, change, max(first - seconds, 0))
 
 

@@ -544,3 +544,13 @@ def test_the_bar_shows_on_terminals_unless_told_otherwise(terminal, progress, sh
     monkeypatch.setattr(sys, "stderr", stream)
     Job().run(progress=progress)
     assert bool(stream.getvalue()) == shown
+
+
+def test_targets_that_a_sigmoid_cannot_reach_warn():
+    def train(**options):
+        net = nn.MLP([2, 1], rng=0, **options)
+        nn.fit(net, np.eye(2), [[25], [346]], optimizer=optim.SGD(net.parameters(), 0.1), epochs=1)
+
+    with pytest.warns(UserWarning, match="from 25 to 346.*output=None"):
+        train()
+    train(output=None)  # any warning is an error

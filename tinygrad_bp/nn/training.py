@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
@@ -13,9 +14,11 @@ from ..compiler.executable import BACKENDS, check_backend
 from ..core.arrays import Array
 from ..core.modes import no_grad
 from ..core.value import Value, commit
+from ..ops.activations import sigmoid
 from ..optim import Optimizer
-from .costs import quadratic_cost
+from .costs import mse_loss, quadratic_cost
 from .history import History
+from .layers import MLP
 from .samples import checked_samples
 from .stepper import NOT_FINITE, Stepper
 
@@ -73,6 +76,7 @@ def fit(
     dtype = np.result_type(*{param.dtype for param in optimizer.params})
     samples = checked_samples(x, y, dtype)
     held_out = None if validation is None else checked_samples(*validation, dtype, "validation ")
+    _warn_if_out_of_reach(model, loss, samples[1])
     size = len(samples[0])
     batch_size = size if batch_size is None else min(_count("batch_size", batch_size, 1), size)
     stepper = Stepper(model, loss, optimizer, samples, dtype, backend)
@@ -196,6 +200,19 @@ def _undone_on_bad_data(run: _Run) -> Iterator[None]:
         raise
     finally:
         stepper.clear_gradients()
+
+
+def _warn_if_out_of_reach(model: Any, loss: Any, y: Array) -> None:
+    """Regression with the default output would settle at 1, with no other sign of trouble."""
+    squashed = type(model) is MLP and model.output is sigmoid
+    if squashed and loss in (quadratic_cost, mse_loss) and y.shape[1:]:
+        low, high = y.min(), y.max()
+        if low < -10 or high > 10:
+            warnings.warn(
+                f"the targets run from {low:g} to {high:g}, but a sigmoid output stays between 0 "
+                "and 1; build the network with output=None",
+                stacklevel=3,
+            )
 
 
 def _count(name: str, number: Any, least: int) -> int:
