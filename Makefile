@@ -18,7 +18,7 @@ lint: $(VENV)/has-dev
 
 # These two variables would hold NumPy's BLAS to kernels meant for another processor.
 bench: $(VENV)/has-bench
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks --turns 3
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -48,6 +48,7 @@ def parse():
     add("--only", nargs="+", metavar="WORD", help="contenders so named: ours, native, scan, …")
     add("--data", metavar="DIR", help="MNIST's .gz files (default: $TINYGRAD_BP_DATA/mnist)")
     add("--chart", metavar="FILE", help="default: docs/images/speed.png, if fit runs in full")
+    add("--turns", type=int, default=1, metavar="N", help="keep the best of N processes each")
     add("--quick", action="store_true", help="see that it all runs; the times mean nothing")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):

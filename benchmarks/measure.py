@@ -62,9 +62,10 @@ def call(make, *workload):
 
 
 def once(make, *workload):
-    """For work that may take seconds: the better of two calls."""
+    """For work that may take seconds: one call, or the better of two if it is quick."""
     function = make(*workload)
-    return Measurement(min(clock(function), clock(function)))
+    first = clock(function)
+    return Measurement(first if first > 2 else min(first, clock(function)))
 
 
 def _bare(x):

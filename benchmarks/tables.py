@@ -61,11 +61,16 @@ class Bench:
         rows = {name: {} for name in workloads}
         only = self.options.only
         # Peers go first, since the first result is the one that the others must match.
-        for contender in sorted(contenders, key=lambda contender: contender.ours):
-            if workloads and (not only or any(word in contender.name for word in only)):
-                found = self._run(method, contender, workloads)
-                for name, row in rows.items():
-                    self.enter(row, contender.name, found.get(name), f"{method} of {name}")
+        contenders = [
+            contender
+            for contender in sorted(contenders, key=lambda contender: contender.ours)
+            if workloads and (not only or any(word in contender.name for word in only))
+        ]
+        # A shared machine has slow spells that outlast a process, so contenders take turns.
+        for contender in contenders * (1 if method == "plain" else self.options.turns):
+            found = self._run(method, contender, workloads)
+            for name, row in rows.items():
+                self.enter(row, contender.name, found.get(name), f"{method} of {name}")
         return {name: row for name, row in rows.items() if row}
 
     def _run(self, method, contender, workloads):
@@ -96,7 +101,7 @@ class Bench:
             self.faults.append(f"{name} failed on {what}")
         elif expected and found.result and not agree(found.result, expected):
             self.faults.append(f"{name} got a different result on {what}")
-        else:
+        elif name not in row or found.amount < row[name].amount:
             row[name] = found
 
 

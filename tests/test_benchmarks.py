@@ -22,7 +22,7 @@ def test_the_command_compares_fit_with_the_hand_written_loop(tmp_path):
 
 def test_a_contender_that_reaches_other_weights_is_left_out(monkeypatch):
     monkeypatch.chdir(ROOT)
-    bench = Bench(SimpleNamespace(workloads=None, only=None, quick=True))
+    bench = Bench(SimpleNamespace(workloads=None, only=None, quick=True, turns=1))
     nets = {"right": TINY, "same": TINY, "wrong": replace(TINY, lr=TINY.lr * 1.001)}
     found = bench.measure(
         "step",

@@ -546,6 +546,7 @@ def test_the_bar_shows_on_terminals_unless_told_otherwise(terminal, progress, sh
     assert bool(stream.getvalue()) == shown
 
 
+@pytest.mark.filterwarnings("error")
 def test_targets_that_a_sigmoid_cannot_reach_warn():
     def train(**options):
         net = nn.MLP([2, 1], rng=0, **options)
