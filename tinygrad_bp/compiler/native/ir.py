@@ -221,8 +221,7 @@ class Function:
                 self.lines.append(
                     f"store {number}, ptr {self.address(ref.moved(-1, lane))}, align 1"
                 )
-        elif count == x.lanes or ref.shape[-1] == ref.row:
-            self.lines.append(f"store {x}, ptr {self.address(ref)}, align 1")
         else:
-            operands = (x, f"ptr {self.address(ref)}", "i32 1", first_lanes(count, x.lanes))
-            self.lines.append(self.intrinsic(f"masked.store.{x.suffix}.p0", "void", *operands))
+            if count < x.lanes and ref.shape[-1] != ref.row:  # a masked store is slow on AVX2
+                x = self.shuffle(x, x, range(count))
+            self.lines.append(f"store {x}, ptr {self.address(ref)}, align 1")
