@@ -57,8 +57,10 @@ def product(f: Function, step: Step, refs: Refs) -> None:
             compute(f, step.nodes, here, lanes, counts[along], {node: total})
 
     down, along = partial(f.blocks, rows, tall), partial(f.blocks, columns, wide * lanes)
-    if rows > columns and rows * depth * node.dtype.itemsize > CACHED_BYTES // 2:
-        down(lambda *row: along(lambda *column: tile(*column, *row)))  # reads `a` only once
+    line = depth * node.dtype.itemsize
+    # One pass down the rows is best if `b` is tiny, or if `a` would not stay in the cache.
+    if columns * line <= 4096 or (rows > columns and rows * line > CACHED_BYTES // 2):
+        down(lambda *row: along(lambda *column: tile(*column, *row)))
     else:
         along(lambda *column: down(lambda *row: tile(*column, *row)))
 
