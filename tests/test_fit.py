@@ -386,8 +386,10 @@ def test_a_table_is_taken_by_position(backend):
 
 
 @all_backends
-def test_data_of_the_right_dtype_is_not_copied(backend):
-    job = Job(nn.MLP([500, 2], rng=0), x=np.ones((4000, 500)), y=np.ones((4000, 2)), batch_size=50)
+@pytest.mark.parametrize("width, batch_size", [(500, 50), (250, 1)])
+def test_data_of_the_right_dtype_is_not_copied(backend, width, batch_size):
+    x, y = np.ones((4000, width)), np.ones((4000, 2))
+    job = Job(nn.MLP([width, 2], rng=0), x=x, y=y, batch_size=batch_size)
     job.run(backend=backend, epochs=1)  # loads the back end
     tracemalloc.start()
     try:

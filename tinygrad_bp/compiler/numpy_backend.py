@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,19 @@ from .numpy_passes import SMALL, for_numpy
 from .schedule import overwrites, schedule, with_own_outputs
 from .source import Names, checked_expression, subscript
 
-_LARGEST_EARLY_BATCH = 256  # elements; such batches are all gathered before a loop, in one call
+# Batches of so few elements are gathered many to a call, but not so many as to copy the data.
+_LARGEST_EARLY_BATCH, _EARLY_BATCHES = 256, 64
 
 
 def build(program: Program) -> Callable[[], Callable[..., Any]]:
     """A maker of functions that run `program`, each with buffers of its own."""
     program = with_own_outputs(for_numpy(program))
     return lambda: np.errstate(all="ignore")(_Writer(program).function())
+
+
+def _batches(table: Array, rows: Array) -> Iterator[Array]:
+    for start in range(0, len(rows), _EARLY_BATCHES):
+        yield from table[rows[start : start + _EARLY_BATCHES]]
 
 
 class _Writer:
@@ -63,33 +68,42 @@ class _Writer:
             users = program.users[node]
             if not node.shape and node not in carried and users and all(x.shape for x in users):
                 start += [f"{text[node]} = np.asarray({text[node]})"] * (node.dtype != object)
-        fed = {parameters[0]: "_rows"}  # what is new at each step, and all steps' worth of it
-        for node in program.users[program.inputs[0]]:
-            table = node.args[0]
-            fixed = table in program.inputs[1:] and table not in carried
-            if node.kind == "gather" and fixed and node.size <= _LARGEST_EARLY_BATCH:
-                text[node] = self.names.fresh()
-                fed[text[node]] = f"{text[table]}[_rows]"
-                joined.append(node)
-        step = self._statements([node for node in self.body if node not in joined]) + joint_updates
+        early = self._early_gathers()
+        text.update({node: self.names.fresh() for node in early})
+        done = {*early, *joined}
+        step = self._statements([node for node in self.body if node not in done]) + joint_updates
         step.append(f"_log[_step] = {text[program.outputs[0]]}")
         for old, new in carried.items():
             if new not in joined and text[old] != text[new]:
                 step.append(f"{text[old]}{'[...]' * bool(old.shape)} = {self._result(new)}")
         finals = ", ".join(text[old] + ".copy()" * bool(old.shape) for old in carried)
-        together = f"{self.names.bind(zip)}({self.names.bind(count)}(), {', '.join(fed.values())})"
+        fed = {"_step": f"{self.names.bind(range)}(len(_rows))", parameters[0]: "_rows"}
+        for node in early:
+            fed[text[node]] = f"{self.names.bind(_batches)}({text[node.args[0]]}, _rows)"
         lines = [
             f"def _run(_rows, {', '.join(parameters[1:])}):",
             " _step, _log = 0, np.empty(len(_rows))",
             " try:",
             *(f"  {line}" for line in start),
-            f"  for _step, {', '.join(fed)} in {together}:",
+            f"  for {', '.join(fed)} in {self.names.bind(zip)}({', '.join(fed.values())}):",
             *(f"   {line}" for line in step),
             " except Exception:",
             "  _log = _log[:_step]",
             f" return _log, [{finals}]",
         ]
         return self.names.define(lines, "_run")
+
+    def _early_gathers(self) -> list[Node]:
+        """The small batches that a loop reads from tables which it never changes."""
+        rows, *others = self.program.inputs
+        tables = set(others) - self.program.carried.keys()
+        return [
+            node
+            for node in self.program.users[rows]
+            if node.kind == "gather"
+            and node.args[0] in tables
+            and node.size <= _LARGEST_EARLY_BATCH
+        ]
 
     def _join_updates(self) -> tuple[list[Node], list[str]]:
         """Lay the states side by side, and their steps too, so that one call subtracts them all."""
