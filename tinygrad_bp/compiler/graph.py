@@ -11,7 +11,7 @@ transpose    x               the axes
 broadcast    x
 slice        x               a key of ints, ranges and None
 gather       x, indices      (along the first axis)
-scatter      x, indices, parts  x with each part added to the row that its index names
+scatter      x, rows, parts  (x with each part added to its row)
 update       x, part         a key, as in slice: x with that part replaced
 concatenate  parts           the axis
 call         operands        a Call: any other function

@@ -109,7 +109,7 @@ def is_shared(step: Step) -> bool:
 def prepared(program: Program, strided: Sequence[int], outnumbered: bool) -> Program:
     """`program` in the forms that kernels are good at.
 
-    `strided` lists such inputs, and `outnumbered` says that BLAS has more threads than it has.
+    `strided` lists such inputs, and `outnumbered` says that it has one thread and BLAS several.
     """
 
     def rule(graph: Graph, node: Node, old: Node) -> Node | None:

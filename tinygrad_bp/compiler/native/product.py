@@ -56,13 +56,13 @@ def product(f: Function, step: Step, refs: Refs) -> None:
             here = moved(moved(corner, 0, down), 1, along, lanes)
             compute(f, step.nodes, here, lanes, counts[along], {node: total})
 
-    down, along = partial(f.blocks, rows, tall), partial(f.blocks, columns, wide * lanes)
+    each_row, each_column = partial(f.blocks, rows, tall), partial(f.blocks, columns, wide * lanes)
     line = depth * node.dtype.itemsize
     # One pass down the rows is best if `b` is tiny, or if `a` would not stay in the cache.
     if columns * line <= 4096 or (rows > columns and rows * line > CACHED_BYTES // 2):
-        down(lambda *row: along(lambda *column: tile(*column, *row)))
+        each_row(lambda *row: each_column(lambda *column: tile(*column, *row)))
     else:
-        along(lambda *column: down(lambda *row: tile(*column, *row)))
+        each_column(lambda *column: each_row(lambda *row: tile(*column, *row)))
 
 
 def _tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:

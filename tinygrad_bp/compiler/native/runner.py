@@ -36,7 +36,8 @@ def build(program: Program, examples: Sequence[Array]) -> Callable[[], Callable[
     target = machine.host()
     cores = threads.available()
     own = threads_for(program, cores)
-    layout = Layout(prepared(program, list(strides), own == 1 < cores), strides, target, own)
+    outnumbered = own == 1 and cores > 1
+    layout = Layout(prepared(program, list(strides), outnumbered), strides, target, own)
     driver = Driver(layout, target)
     code = machine.compiled(driver.text, target)
     return lambda: _Runner(driver, code).function()
